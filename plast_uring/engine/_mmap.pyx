@@ -4,15 +4,20 @@ cimport cython
 from libc.errno cimport EIO, errno
 from libc.stdint cimport int64_t
 from posix cimport mman
+from posix.resource cimport getrusage, rusage
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from ._base cimport Engine, Extent, Job, fail
 from ._descriptors cimport ALL_PINNED, MAX_GAP, Descriptors, OpenFile
-from .._memory cimport Mapping, map_file
+from .._memory cimport map_file
 
 import numpy as np
 
+
+cdef extern from "<sys/resource.h>":
+    enum:
+        RUSAGE_THREAD
 
 cdef extern from "mapped_reads.h" nogil:
     struct mapped_copy:
@@ -31,12 +36,21 @@ cdef enum:
     SUSPECT_READS = 16  # one slow copy may be the scheduler's doing; a second within this many is not
     TABLE_SPAN = 2 * 1024 * 1024  # one 4 KiB page table covers this much of a mapping
     MAX_TABLES = 8192
+    FAULT_PAGES = 256  # waiting for one page from the disk undoes what mappings gain over io_uring on so many
+    MAX_CREDIT = 16 * FAULT_PAGES
+    UNCHECKED_PAGES = 128  # counting the faults costs about as much as copying two pages
 
 
 cdef inline int64_t now_ns() noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return <int64_t>now.tv_sec * 1000000000 + now.tv_nsec
+
+
+cdef inline int64_t major_faults() noexcept nogil:
+    """How often this thread has touched a page that had to come from the disk."""
+    cdef rusage usage
+    return usage.ru_majflt if getrusage(RUSAGE_THREAD, &usage) == 0 else 0
 
 
 @cython.final
@@ -47,14 +61,6 @@ cdef class MmapEngine(Engine):
     because mincore and cachestat do not answer truthfully for other users' files or on overlayfs.
     """
 
-    cdef int depth
-    cdef int advice
-    cdef int64_t page_size
-    cdef bint limit_tables
-    cdef int64_t tables  # at most this many page tables were made since the mappings were last dropped
-    cdef Mapping viewed
-    cdef int64_t viewed_file
-
     def __cinit__(self, Descriptors descriptors, counters, str advice, int depth):
         self.attach(descriptors, counters, MAX_READ)
         self.advice = {"none": mman.MADV_NORMAL, "random": mman.MADV_RANDOM, "sequential": mman.MADV_SEQUENTIAL}[advice]
@@ -62,6 +68,11 @@ cdef class MmapEngine(Engine):
         self.page_size = sysconf(_SC_PAGESIZE)
         self.limit_tables = descriptors.files.total_bytes > <int64_t>MAX_TABLES * TABLE_SPAN
         guard_install()
+
+    @property
+    def keeps_mappings(self):
+        """Whether a file stays mapped. If not, most reads pay for a new mapping or a new page table."""
+        return not self.limit_tables and self.descriptors.count <= self.descriptors.capacity
 
     def view(self, int64_t file, int64_t offset, int64_t piece, int64_t stride, int64_t count):
         """Read-only bytes of a file's mapping, which stay valid after `close`.
@@ -125,22 +136,52 @@ cdef class MmapEngine(Engine):
             code = self.map(first.file, &source)
             if code == 0:
                 code = self.copy(source, job, count)
-                if not cold:
-                    started, ended = ended, now_ns()
-                    if ended - started > SLOW_COPY_NS + end - first.offset:
-                        cold = job.issued <= suspect_until and self.advice != mman.MADV_NORMAL
-                        suspect_until = job.issued + SUSPECT_READS * count
-                job.issued += count
-                # Past a truncated end, the rest of the page reads as zeros. So look at the size after the copies.
-                if code or job.issued == job.count or job.extents[job.issued].file != first.file:
-                    code = self.descriptors.check_size(source) or code
             if code:
                 fail(job, code, first.file, first.offset)
                 return
+            if not cold:
+                started, ended = ended, now_ns()
+                if ended - started > SLOW_COPY_NS + end - first.offset:
+                    cold = job.issued - count <= suspect_until and self.advice != mman.MADV_NORMAL
+                    suspect_until = job.issued - count + SUSPECT_READS * count
             ahead = max(0, ahead - 1)
-            self.tally.reads += 1
-            self.tally.bytes += end - first.offset
-            self.count_tables()
+            self.count_read(end - first.offset)
+
+    cdef bint copy_cached(self, Job *job, const bint *interrupted) noexcept nogil:
+        """Copy another engine's job for as long as its pages are in memory. Returns False if extents are left for it.
+
+        Nothing fails here. The whole job is left in that case, so the error is always the other engine's.
+        """
+        cdef const Extent *first
+        cdef OpenFile *source
+        cdef Py_ssize_t count
+        cdef int code = 0
+        cdef int64_t end, pages, unchecked = 0, faults_before, faults = major_faults()
+        while job.issued < job.count and not interrupted[0]:
+            first = &job.extents[job.issued]
+            count = self.neighbours(job, job.issued, MAX_GAP, &end)
+            code = self.map(first.file, &source)
+            if code:
+                break
+            pages = (end - 1) // self.page_size - first.offset // self.page_size + 1
+            unchecked += pages
+            if unchecked > min(self.credit, UNCHECKED_PAGES) or job.issued + count == job.count:
+                # One page stands for this read, which if it is cold would wait for each of its pages in turn.
+                touch_mapped(source.mapping + (first.offset + end) // 2, 1)
+                faults_before, faults = faults, major_faults()
+                self.credit = min(self.credit + unchecked, MAX_CREDIT) - (faults - faults_before) * pages * FAULT_PAGES
+                unchecked = 0
+                if self.credit < 0:
+                    self.credit = 0
+                    code = self.descriptors.check_size(source)  # for the copies before this one
+                    break
+            code = self.copy(source, job, count)
+            if code:
+                break
+            self.count_read(end - first.offset)
+        if code:
+            job.issued = 0
+        return job.issued == job.count
 
     cdef int map(self, int64_t file, OpenFile **source_out) noexcept nogil:
         """Map a file. The mapping is good until the next call, since nothing here stays pinned."""
@@ -173,8 +214,8 @@ cdef class MmapEngine(Engine):
         mman.madvise(mapping + start, end - start, mman.MADV_WILLNEED)
         self.tally.submit_calls += 1
 
-    cdef int copy(self, OpenFile *source, const Job *job, Py_ssize_t count) noexcept nogil:
-        """The job's next `count` extents."""
+    cdef int copy(self, OpenFile *source, Job *job, Py_ssize_t count) noexcept nogil:
+        """Issue the job's next `count` extents."""
         cdef const Extent *extent
         cdef const Extent *following
         cdef mapped_copy copy
@@ -187,12 +228,18 @@ cdef class MmapEngine(Engine):
             copy.source, copy.next_source = source.mapping + extent.offset, source.mapping + following.offset
             copy.length = extent.length
             if copy_mapped(&copy):
-                return EIO
+                return self.descriptors.check_size(source) or EIO
+        job.issued += count
+        # Past a truncated end, the rest of the page reads as zeros. So look at the size after the copies.
+        if job.issued == job.count or job.extents[job.issued].file != source.file:
+            return self.descriptors.check_size(source)
         return 0
 
-    cdef void count_tables(self) noexcept nogil:
-        """Page tables stay until a file is unmapped, and would grow to 2 GiB for each TiB that is read at random."""
+    cdef void count_read(self, int64_t length) noexcept nogil:
         cdef int i
+        self.tally.reads += 1
+        self.tally.bytes += length
+        # Page tables stay until a file is unmapped, and would grow to 2 GiB for each TiB that is read at random.
         self.tables += 1
         if self.limit_tables and self.tables >= MAX_TABLES:
             self.tables = 0

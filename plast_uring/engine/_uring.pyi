@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from ._base import Engine
 from ._descriptors import Descriptors
+from ._mmap import MmapEngine
 
 @final
 class UringEngine(Engine):
@@ -19,4 +20,5 @@ class UringEngine(Engine):
     ) -> UringEngine: ...
     @property
     def registered(self) -> bool: ...
+    def copy_cached_with(self, mapped: MmapEngine, retry_bytes: int) -> None: ...
     def register_later(self, memory: NDArray[np.uint8], direct_reads: int) -> None: ...

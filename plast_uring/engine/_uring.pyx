@@ -3,7 +3,7 @@
 cimport cython
 from cpython.ref cimport Py_INCREF
 from libc.errno cimport EAGAIN, EBUSY, EFAULT, EINTR, EINVAL, EIO, ENOMEM
-from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 from posix.uio cimport iovec
@@ -12,6 +12,7 @@ from posix.unistd cimport getpid, usleep
 from . cimport liburing as uring
 from ._base cimport MAX_JOBS, Engine, Extent, Job, fail
 from ._descriptors cimport ALL_PINNED, MAX_ALIGNMENT, MAX_GAP, RESIZED, Descriptors, OpenFile
+from ._mmap cimport MmapEngine
 
 import os
 
@@ -74,6 +75,10 @@ cdef class UringEngine(Engine):
     cdef uint8_t[::1] offered
     cdef int64_t reads_before_registering  # direct ones. 0 if there is nothing to register
     cdef readonly bint registered
+    cdef MmapEngine mapped  # or None
+    cdef int64_t mapped_from  # this job and later ones are offered to `mapped` first. INT64_MAX while data is cold
+    cdef int64_t retry_bytes
+    cdef int64_t retry_at  # in the tally's bytes
 
     def __cinit__(self, Descriptors descriptors, counters, uint8_t[::1] staging, int depth, meddle=None):
         if <uintptr_t>&staging[0] % MAX_ALIGNMENT or staging.shape[0] % MAX_ALIGNMENT or staging.shape[0] < 65536:
@@ -81,6 +86,7 @@ cdef class UringEngine(Engine):
         self.attach(descriptors, counters, min(MAX_READ, staging.shape[0] // 8))
         self.staging = staging
         self.meddle = meddle
+        self.mapped_from = self.retry_at = INT64_MAX
         self.set_up(max(1, depth))
         self.reads_size = READS_PER_ENTRY * self.depth
         self.reads = <Read *>calloc(self.reads_size, sizeof(Read))
@@ -98,6 +104,17 @@ cdef class UringEngine(Engine):
         if self.pid == getpid():
             self.shut_down()
         Engine.close(self)
+
+    def copy_cached_with(self, MmapEngine mapped not None, int64_t retry_bytes):
+        """Have cached data copied out of mappings, which takes half the time of a read.
+
+        From where `mapped` meets cold data the ring reads `retry_bytes`, and then the mappings are tried again.
+        """
+        if mapped.descriptors is not self.descriptors or self.descriptors.direct or self.submitted:
+            raise ValueError("the engines must share buffered descriptors, from before the first job")
+        self.mapped = mapped
+        self.mapped_from = 0
+        self.retry_bytes = retry_bytes
 
     def register_later(self, uint8_t[::1] memory, int64_t direct_reads):
         """Offer memory that reads land in. Registered, it spares the kernel pinning the pages of each direct read.
@@ -190,6 +207,12 @@ cdef class UringEngine(Engine):
     cdef void run(self, Job *job) noexcept nogil:
         cdef int code
         cdef bint finished
+        if self.oldest >= self.mapped_from:  # so no read is in flight, and no file is pinned
+            if self.mapped.copy_cached(job, &self.interrupted):
+                return
+            self.mapped_from, self.retry_at = INT64_MAX, self.tally.bytes + self.retry_bytes
+        elif self.tally.bytes >= self.retry_at:  # the ring finishes the jobs that it has begun
+            self.mapped_from, self.retry_at = max(self.issuing, self.oldest) + 1, INT64_MAX
         while not self.interrupted:
             self.issue()
             finished = job.issued == job.count and job.pending == 0
@@ -225,7 +248,7 @@ cdef class UringEngine(Engine):
         cdef Job *job
         self.issuing = max(self.issuing, self.oldest)
         while (
-            self.issuing < self.submitted
+            self.issuing < min(self.submitted, self.mapped_from)
             and self.queued + self.in_kernel < self.depth
             and self.reads_head - self.reads_tail < self.reads_size
         ):

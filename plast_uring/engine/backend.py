@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,7 +15,11 @@ from ._mmap import MmapEngine
 from .files import Files
 from .ring import Ring
 
+if TYPE_CHECKING:
+    from ._uring import UringEngine
+
 _READS_BEFORE_REGISTERING = 4096  # the first batches do not wait for it
+_RETRY_MAPPINGS_BYTES = 64 * 2**20  # a try on cold data empties io_uring's queue and waits for the disk once
 
 
 class Counters:
@@ -26,7 +31,7 @@ class Counters:
         self.values = np.zeros(len(self.NAMES), np.int64)
 
 
-def open_uring(descriptors: Descriptors, counters: Counters, ring: Ring, depth: int) -> Engine:
+def open_uring(descriptors: Descriptors, counters: Counters, ring: Ring, depth: int) -> "UringEngine":
     try:
         from ._uring import UringEngine
     except ModuleNotFoundError:
@@ -73,10 +78,17 @@ class Backend:
         if advice == "auto":
             advice = "sequential" if in_order else "random"
         if self.name == "uring":
+            descriptors = Descriptors(self._files, bool(self._direct), advice)
             try:
-                return open_uring(Descriptors(self._files, bool(self._direct), advice), counters, ring, depth)
+                engine = open_uring(descriptors, counters, ring, depth)
             except BackendError as error:
                 self._fall_back(str(error))
+            else:
+                if self._config.backend == "auto" and not self._direct:
+                    mapped = MmapEngine(descriptors, counters.values, advice, depth)
+                    if mapped.keeps_mappings:
+                        engine.copy_cached_with(mapped, _RETRY_MAPPINGS_BYTES)
+                return engine
         return MmapEngine(Descriptors(self._files, False, advice), counters.values, advice, depth)
 
     def _fall_back(self, problem: str) -> None:

@@ -1,0 +1,23 @@
+from libc.stdint cimport int64_t
+
+from ._base cimport Engine, Job
+from ._descriptors cimport OpenFile
+from .._memory cimport Mapping
+
+
+cdef class MmapEngine(Engine):
+    cdef int depth
+    cdef int advice
+    cdef int64_t page_size
+    cdef bint limit_tables
+    cdef int64_t tables  # at most this many page tables were made since the mappings were last dropped
+    cdef int64_t credit  # pages that `copy_cached` has copied, less those that its faults have cost
+    cdef Mapping viewed
+    cdef int64_t viewed_file
+
+    cdef bint copy_cached(self, Job *job, const bint *interrupted) noexcept nogil
+    cdef int map(self, int64_t file, OpenFile **source_out) noexcept nogil
+    cdef Py_ssize_t announce(self, const Job *job, Py_ssize_t index) noexcept nogil
+    cdef void will_need(self, char *mapping, int64_t start, int64_t end) noexcept nogil
+    cdef int copy(self, OpenFile *source, Job *job, Py_ssize_t count) noexcept nogil
+    cdef void count_read(self, int64_t length) noexcept nogil
