@@ -27,6 +27,7 @@ cdef extern from "mapped_reads.h" nogil:
         const char *next_target
         const char *next_source
     void guard_install()
+    bint guard_displaced()
     int copy_mapped(mapped_copy *copy)
     int touch_mapped(const char *source, size_t length)
 
@@ -38,7 +39,7 @@ cdef enum:
     MAX_TABLES = 8192
     FAULT_PAGES = 256  # waiting for one page from the disk undoes what mappings gain over io_uring on so many
     MAX_CREDIT = 16 * FAULT_PAGES
-    UNCHECKED_PAGES = 128  # counting the faults costs about as much as copying two pages
+    UNCHECKED_PAGES = 64  # counting the faults costs about as much as copying two pages
 
 
 cdef inline int64_t now_ns() noexcept nogil:
@@ -156,16 +157,19 @@ cdef class MmapEngine(Engine):
         cdef OpenFile *source
         cdef Py_ssize_t count
         cdef int code = 0
+        cdef bint unguarded = guard_displaced()
         cdef int64_t end, pages, unchecked = 0, faults_before, faults = major_faults()
         while job.issued < job.count and not interrupted[0]:
             first = &job.extents[job.issued]
             count = self.neighbours(job, job.issued, MAX_GAP, &end)
             code = self.map(first.file, &source)
+            if code == 0 and unguarded and (job.issued == 0 or job.extents[job.issued - 1].file != first.file):
+                code = self.descriptors.check_size(source)
             if code:
                 break
             pages = (end - 1) // self.page_size - first.offset // self.page_size + 1
             unchecked += pages
-            if unchecked > min(self.credit, UNCHECKED_PAGES) or job.issued + count == job.count:
+            if unchecked > min(self.credit, UNCHECKED_PAGES) or job.issued in (0, job.count - count):
                 # One page stands for this read, which if it is cold would wait for each of its pages in turn.
                 touch_mapped(source.mapping + (first.offset + end) // 2, 1)
                 faults_before, faults = faults, major_faults()

@@ -60,7 +60,10 @@ def uring_problem() -> str | None:
 
 
 class Backend:
-    """Opens engines for one set of files, and settles what the config leaves to "auto"."""
+    """Opens engines for one set of files, and settles what the config leaves to "auto".
+
+    `name` is "uring" also where that engine has cached data copied out of mappings.
+    """
 
     def __init__(self, files: Files, config: Config, *, prefer_mmap: bool) -> None:
         self._files = files
@@ -84,7 +87,7 @@ class Backend:
             except BackendError as error:
                 self._fall_back(str(error))
             else:
-                if self._config.backend == "auto" and not self._direct:
+                if self._config.backend == "auto" and not self._direct and machine.may_map_freely():
                     mapped = MmapEngine(descriptors, counters.values, advice, depth)
                     if mapped.keeps_mappings:
                         engine.copy_cached_with(mapped, _RETRY_MAPPINGS_BYTES)

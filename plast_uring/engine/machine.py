@@ -50,6 +50,11 @@ def may_lock_freely(status: Path = Path("/proc/self/status")) -> bool:
     return exempt or resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY
 
 
+def may_map_freely() -> bool:
+    """Under `ulimit -v`, mappings of the shards would use up the addresses that the program needs."""
+    return resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+
+
 def direct_alignment(path: str) -> int | None:
     """The alignment with which an O_DIRECT read of this file has just worked, or None."""
     try:

@@ -36,6 +36,13 @@ static inline int copy_mapped(struct mapped_copy *copy)
     return guarded_call(run_mapped_copy, copy);
 }
 
+/* Whether a handler that came later gets SIGBUS before ours. It may end the process, as in a worker of torch. */
+static inline int guard_displaced(void)
+{
+    struct sigaction current;
+    return sigaction(SIGBUS, NULL, &current) != 0 || current.sa_sigaction != guard_handler;
+}
+
 static void run_touch(void *argument)
 {
     const struct mapped_copy *range = argument;
