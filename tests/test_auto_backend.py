@@ -101,7 +101,7 @@ def rig(tmp_path):
 
 def test_the_choice_follows_the_data_in_both_directions_with_jobs_queued(rig):
     make_cold(rig.paths[1])
-    rig.submit(0, 0, *[1] * 9, *[0] * 9)
+    rig.submit(0, 0, *[1] * 9, *[0] * 12)
     rig.finish()
     reads = rig.through_ring()
     assert reads[:11] == [0] * 2 + [ROWS] * 9 and reads[-5:] == [0] * 5
@@ -109,6 +109,17 @@ def test_the_choice_follows_the_data_in_both_directions_with_jobs_queued(rig):
     rig.submit(0, 0)
     rig.finish()
     assert rig.through_ring()[-2:] == [ROWS] * 2
+
+
+def test_mappings_are_not_tried_again_while_reads_come_from_the_disk(rig):
+    make_cold(rig.paths[1])
+    before = resource.getrusage(resource.RUSAGE_THREAD)
+    rig.submit(*[1] * 60)
+    rig.finish()
+    after = resource.getrusage(resource.RUSAGE_THREAD)
+    if after.ru_inblock - before.ru_inblock < 60 * ROWS * PAGE // 512:
+        pytest.skip("the kernel does not count this thread's reads from this filesystem")
+    assert after.ru_majflt - before.ru_majflt < 5
 
 
 def test_the_ring_takes_over_in_the_middle_of_a_job(rig):
@@ -136,12 +147,12 @@ def test_a_long_cold_read_is_not_faulted_in_page_by_page(rig):
 
 
 @pytest.mark.parametrize("interrupt", [False, True])
-@pytest.mark.parametrize("finished", range(9))
+@pytest.mark.parametrize("finished", range(11))
 def test_an_engine_ends_at_any_point_of_a_switch(tmp_path, finished, interrupt):
     open_before = set(os.listdir("/proc/self/fd"))
     rig = Rig(tmp_path)
     make_cold(rig.paths[1])
-    rig.submit(0, 1, 1, *[0] * 8)
+    rig.submit(0, 1, 1, *[0] * 10)
     rig.finish(finished)
     if interrupt:
         rig.engine.interrupt()

@@ -1,8 +1,25 @@
 from libc.stdint cimport int64_t
+from posix.resource cimport getrusage, rusage
 
 from ._base cimport Engine, Job
 from ._descriptors cimport OpenFile
 from .._memory cimport Mapping
+
+
+cdef extern from "<sys/resource.h>":
+    enum:
+        RUSAGE_THREAD
+
+cdef enum:
+    FAULT_PAGES = 256  # waiting for one page from the disk undoes what mappings gain over io_uring on so many
+
+
+cdef inline rusage thread_usage() noexcept nogil:
+    """Its major faults and its blocks from the disk tell cold data from cached, whoever owns the files."""
+    cdef rusage usage
+    usage.ru_majflt = usage.ru_inblock = 0
+    getrusage(RUSAGE_THREAD, &usage)
+    return usage
 
 
 cdef class MmapEngine(Engine):

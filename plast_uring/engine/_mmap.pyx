@@ -4,7 +4,6 @@ cimport cython
 from libc.errno cimport EIO, errno
 from libc.stdint cimport int64_t
 from posix cimport mman
-from posix.resource cimport getrusage, rusage
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
@@ -14,10 +13,6 @@ from .._memory cimport map_file
 
 import numpy as np
 
-
-cdef extern from "<sys/resource.h>":
-    enum:
-        RUSAGE_THREAD
 
 cdef extern from "mapped_reads.h" nogil:
     struct mapped_copy:
@@ -37,7 +32,6 @@ cdef enum:
     SUSPECT_READS = 16  # one slow copy may be the scheduler's doing; a second within this many is not
     TABLE_SPAN = 2 * 1024 * 1024  # one 4 KiB page table covers this much of a mapping
     MAX_TABLES = 8192
-    FAULT_PAGES = 256  # waiting for one page from the disk undoes what mappings gain over io_uring on so many
     MAX_CREDIT = 16 * FAULT_PAGES
     UNCHECKED_PAGES = 64  # counting the faults costs about as much as copying two pages
 
@@ -46,12 +40,6 @@ cdef inline int64_t now_ns() noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return <int64_t>now.tv_sec * 1000000000 + now.tv_nsec
-
-
-cdef inline int64_t major_faults() noexcept nogil:
-    """How often this thread has touched a page that had to come from the disk."""
-    cdef rusage usage
-    return usage.ru_majflt if getrusage(RUSAGE_THREAD, &usage) == 0 else 0
 
 
 @cython.final
@@ -158,7 +146,7 @@ cdef class MmapEngine(Engine):
         cdef Py_ssize_t count
         cdef int code = 0
         cdef bint unguarded = guard_displaced()
-        cdef int64_t end, pages, unchecked = 0, faults_before, faults = major_faults()
+        cdef int64_t end, pages, unchecked = 0, faults_before, faults = thread_usage().ru_majflt
         while job.issued < job.count and not interrupted[0]:
             first = &job.extents[job.issued]
             count = self.neighbours(job, job.issued, MAX_GAP, &end)
@@ -172,7 +160,7 @@ cdef class MmapEngine(Engine):
             if unchecked > min(self.credit, UNCHECKED_PAGES) or job.issued in (0, job.count - count):
                 # One page stands for this read, which if it is cold would wait for each of its pages in turn.
                 touch_mapped(source.mapping + (first.offset + end) // 2, 1)
-                faults_before, faults = faults, major_faults()
+                faults_before, faults = faults, thread_usage().ru_majflt
                 self.credit = min(self.credit + unchecked, MAX_CREDIT) - (faults - faults_before) * pages * FAULT_PAGES
                 unchecked = 0
                 if self.credit < 0:

@@ -12,7 +12,7 @@ from posix.unistd cimport getpid, usleep
 from . cimport liburing as uring
 from ._base cimport MAX_JOBS, Engine, Extent, Job, fail
 from ._descriptors cimport ALL_PINNED, MAX_ALIGNMENT, MAX_GAP, RESIZED, Descriptors, OpenFile
-from ._mmap cimport MmapEngine
+from ._mmap cimport FAULT_PAGES, MmapEngine, thread_usage
 
 import os
 
@@ -79,6 +79,7 @@ cdef class UringEngine(Engine):
     cdef int64_t mapped_from  # this job and later ones are offered to `mapped` first. INT64_MAX while data is cold
     cdef int64_t retry_bytes
     cdef int64_t retry_at  # in the tally's bytes
+    cdef int64_t disk_bytes  # what this thread had read from a disk when `retry_at` was set
 
     def __cinit__(self, Descriptors descriptors, counters, uint8_t[::1] staging, int depth, meddle=None):
         if <uintptr_t>&staging[0] % MAX_ALIGNMENT or staging.shape[0] % MAX_ALIGNMENT or staging.shape[0] < 65536:
@@ -108,7 +109,7 @@ cdef class UringEngine(Engine):
     def copy_cached_with(self, MmapEngine mapped not None, int64_t retry_bytes):
         """Have cached data copied out of mappings, which takes half the time of a read.
 
-        From where `mapped` meets cold data the ring reads `retry_bytes`, and then the mappings are tried again.
+        The ring takes over where `mapped` meets cold data, until it has read `retry_bytes` with hardly any from a disk.
         """
         if mapped.descriptors is not self.descriptors or self.descriptors.direct or self.submitted:
             raise ValueError("the engines must share buffered descriptors, from before the first job")
@@ -210,8 +211,10 @@ cdef class UringEngine(Engine):
         if self.oldest >= self.mapped_from:  # so no read is in flight, and no file is pinned
             if self.mapped.copy_cached(job, &self.interrupted):
                 return
-            self.mapped_from, self.retry_at = INT64_MAX, self.tally.bytes + self.retry_bytes
-        elif self.tally.bytes >= self.retry_at:  # the ring finishes the jobs that it has begun
+            self.mapped_from = INT64_MAX
+            self.put_off_retry()
+        elif self.tally.bytes >= self.retry_at and self.put_off_retry() <= self.retry_bytes // FAULT_PAGES:
+            # The ring finishes the jobs that it has begun. Where disk reads go uncounted, as on FUSE, this is a guess.
             self.mapped_from, self.retry_at = max(self.issuing, self.oldest) + 1, INT64_MAX
         while not self.interrupted:
             self.issue()
@@ -227,6 +230,13 @@ cdef class UringEngine(Engine):
                 fail(job, code, job.extents[0].file, job.extents[0].offset)
                 return
             self.reap()
+
+    cdef int64_t put_off_retry(self) noexcept nogil:
+        """Returns the bytes that have come from a disk since the last call."""
+        cdef int64_t before = self.disk_bytes
+        self.disk_bytes = thread_usage().ru_inblock * 512
+        self.retry_at = self.tally.bytes + self.retry_bytes
+        return self.disk_bytes - before
 
     cdef int enter(self, unsigned wait_for) noexcept nogil:
         """Submit what is queued. Returns 0 or an errno; after a signal it returns 0 with nothing complete."""
