@@ -13,6 +13,12 @@ cdef extern from "../guard.h" nogil:
     void guard_install()
     int guarded_call(void (*function)(void *) noexcept nogil, void *argument)
 
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void *address)
+
+cdef enum:
+    GROUP = 32  # rows whose documents are searched for side by side
+
 ctypedef fused token_t:
     uint8_t
     uint16_t
@@ -24,6 +30,15 @@ cdef struct Table:  # a shard's `Boundaries`. The arrays may be unaligned, and n
     const char *lengths  # or NULL
     int64_t count
     int64_t unit  # 0 if the table is not mapped
+
+cdef struct Search:  # for the last entry of a shard's table that is at or before `wanted`. It is in [low, high)
+    Py_ssize_t shard
+    int64_t wanted
+    int64_t low
+    int64_t high
+    int64_t low_place
+    int64_t high_place
+    int64_t guess
 
 cdef struct Cutting:
     const Py_buffer *tokens
@@ -41,7 +56,7 @@ cdef struct Cutting:
     Py_ssize_t room
     Py_ssize_t count
     Py_ssize_t row  # how far it got
-    Py_ssize_t shard
+    Py_ssize_t shard  # whose table is being read
 
 
 def windows(
@@ -103,21 +118,62 @@ cdef inline int64_t place(const Table *table, int64_t i, int64_t size) noexcept 
     return value
 
 
-cdef int64_t last_at_or_before(const Table *table, int64_t wanted, int64_t size) noexcept nogil:
-    """Guesses by proportion, which touches few pages, and halves the range too where guessing does badly."""
-    cdef int64_t low = -1, high = table.count, low_place = 0, high_place = size, middle, found, tries = 0
-    while high - low > 1:
-        middle = low + (high - low) // 2
-        if (tries < 4 or tries % 2) and low_place < high_place and low_place >= 0:
-            middle = low + <int64_t>(<double>(wanted - low_place) / (high_place - low_place) * (high - low))
-            middle = min(max(middle, low + 1), high - 1)
-        found = place(table, middle, size)
-        if found <= wanted:
-            low, low_place = middle, found
-        else:
-            high, high_place = middle, found
+cdef inline Search search_for(const Cutting *job, Py_ssize_t shard, int64_t token) noexcept nogil:
+    cdef const Table *table = &job.tables[shard]
+    cdef int64_t start = job.starts[shard], size = (job.starts[shard + 1] - start) * table.unit
+    return Search(shard, (token - start) * table.unit, -1, table.count if size else 0, 0, size, 0)
+
+
+cdef void finish_searches(Cutting *job, Search *searches, Py_ssize_t count) noexcept nogil:
+    """Guesses by proportion, which touches few pages, and halves the range too where guessing does badly.
+
+    Nearly every guess misses the CPU's cache. So all searches take a step together, and their misses overlap.
+    """
+    cdef Py_ssize_t[GROUP] unfinished
+    cdef Search *own
+    cdef const Table *table
+    cdef Py_ssize_t i, left = 0, tries = 0
+    cdef int64_t found, is_low
+    cdef double share
+    for i in range(count):
+        unfinished[left] = i
+        left += searches[i].high - searches[i].low > 1
+    while left:
+        for i in range(left):
+            own = &searches[unfinished[i]]
+            share = 0.5
+            if (tries < 4 or tries % 2) and 0 <= own.low_place < own.high_place:
+                share = <double>(own.wanted - own.low_place) / (own.high_place - own.low_place)
+            own.guess = min(max(own.low + <int64_t>(share * (own.high - own.low)), own.low + 1), own.high - 1)
+            prefetch(job.tables[own.shard].places + 8 * own.guess)
+        count, left = left, 0
+        for i in range(count):
+            own = &searches[unfinished[i]]
+            job.shard, table = own.shard, &job.tables[own.shard]
+            found = place(table, own.guess, 0)
+            is_low = -<int64_t>(found <= own.wanted)  # a mask, since a branch would go wrong every other time
+            own.low ^= (own.low ^ own.guess) & is_low
+            own.low_place ^= (own.low_place ^ found) & is_low
+            own.high ^= (own.high ^ own.guess) & ~is_low
+            own.high_place ^= (own.high_place ^ found) & ~is_low
+            unfinished[left] = unfinished[i]
+            left += own.high - own.low > 1
         tries += 1
-    return low
+
+
+cdef void find_first_documents(Cutting *job, Search *searches, Py_ssize_t count) noexcept nogil:
+    """For the next `count` rows, as far as their sources have tables."""
+    cdef Py_ssize_t i
+    cdef int64_t source, token
+    for i in range(count):
+        source, searches[i] = job.source_ids[job.row + i], Search(0, 0, -1, 0, 0, 0, 0)
+        if source >= 0 and job.separators[source] < 0:
+            token = job.first_tokens[source] + job.sample_ids[job.row + i] * job.seq_len
+            searches[i] = search_for(job, shard_of(job.starts, job.shards, token), token)
+    finish_searches(job, searches, count)
+    for i in range(count):
+        if searches[i].low >= 0 and job.tables[searches[i].shard].lengths:
+            prefetch(job.tables[searches[i].shard].lengths + 4 * searches[i].low)
 
 
 cdef inline void end_at(Cutting *job, int64_t column) noexcept nogil:
@@ -127,16 +183,19 @@ cdef inline void end_at(Cutting *job, int64_t column) noexcept nogil:
     job.runs_on[job.row] = column != job.seq_len
 
 
-cdef bint cut_by_tables(Cutting *job, int64_t first) noexcept nogil:
+cdef bint cut_by_tables(Cutting *job, int64_t first, Search search) noexcept nogil:
     """Returns False at a damaged entry. Each document that the row touches is checked against its neighbours."""
     cdef int64_t token = first, start, size, i, begin, end
     cdef int32_t length
     cdef const Table *table
-    job.shard = shard_of(job.starts, job.shards, first)
+    job.shard = search.shard
     while token < first + job.seq_len:
+        if job.shard != search.shard:
+            search = search_for(job, job.shard, token)
+            finish_searches(job, &search, 1)
         table, start = &job.tables[job.shard], job.starts[job.shard]
         size = (job.starts[job.shard + 1] - start) * table.unit
-        i = last_at_or_before(table, (token - start) * table.unit, size) if size else 0
+        i = search.low
         while token < min(first + job.seq_len, job.starts[job.shard + 1]):
             begin, end = place(table, i, size), place(table, i + 1, size)
             if not 0 <= begin <= end <= size or end % table.unit or (i < 0 and table.lengths and end):
@@ -174,8 +233,12 @@ cdef void cut_rows(void *argument) noexcept nogil:
     cdef Cutting *job = <Cutting *>argument
     cdef const Py_buffer *view = job.tokens
     cdef const char *tokens
-    cdef int64_t source, separator
-    while job.row < view.shape[0] * view.shape[1]:
+    cdef int64_t source, separator, first
+    cdef Py_ssize_t rows = view.shape[0] * view.shape[1]
+    cdef Search[GROUP] searches
+    while job.row < rows:
+        if job.row % GROUP == 0:
+            find_first_documents(job, searches, min(rows - job.row, GROUP))
         job.runs_on[job.row] = True
         source = job.source_ids[job.row]
         if source >= 0:
@@ -183,7 +246,8 @@ cdef void cut_rows(void *argument) noexcept nogil:
             tokens = <const char *>view.buf + job.row // view.shape[1] * view.strides[0]
             tokens += job.row % view.shape[1] * view.strides[1]
             if separator < 0:
-                if not cut_by_tables(job, job.first_tokens[source] + job.sample_ids[job.row] * job.seq_len):
+                first = job.first_tokens[source] + job.sample_ids[job.row] * job.seq_len
+                if not cut_by_tables(job, first, searches[job.row % GROUP]):
                     return
             elif view.itemsize == 1:
                 cut_after(job, <const uint8_t *>tokens, separator)
