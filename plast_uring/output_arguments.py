@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from . import arguments
 from .dataset import Dataset
-from .deliver import Output, Target
+from .deliver import Output, Target, try_gpu
 from .errors import ArgumentError
 from .samples import common_dtype
 
@@ -43,6 +43,7 @@ def choose_output(
     chosen = Output(
         *Output.parse(output),
         seq_len,
+        stored_dtype=common_dtype(source.dtype for source in sources),
         dtype=dtype,
         id_dtype=target.id_dtype,
         pad_id=_pad_id(sources, pad_id, dtype),
@@ -53,6 +54,8 @@ def choose_output(
     chosen.check(batch_size)
     if chosen.has_offsets and target.share is not None:
         raise ArgumentError("cu_seqlens and max_seqlen cannot span the processes of a sharding. Use 'segment_ids'.")
+    if target.gpu is not None:
+        try_gpu(chosen, target)
     return chosen
 
 

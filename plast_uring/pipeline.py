@@ -2,7 +2,7 @@
 
 import threading
 
-from .deliver import Batches, Delivery, GpuDelivery, Output, Target, planes
+from .deliver import Batches, Delivery, GpuDelivery, Output, Target, table_bytes
 from .engine import Backend, Counters, Ring
 from .order import Cursor, Schedule
 from .prefetch import Prefetch, ReadAhead
@@ -62,13 +62,15 @@ class BasePipeline:
         return 0 if self._target.gpu is not None else min(_AHEAD_STEPS, max(1, _AHEAD_BYTES // batch_bytes))
 
     def _allocate(self, schedule: Schedule) -> tuple[Delivery, Ring]:
-        batch_bytes = schedule.batch_size * self._row_bytes
+        batch_bytes, size = schedule.batch_size * self._row_bytes, self._ring_size
         if self._target.gpu is None:
             delivery = Delivery(self._output, self._target)
         else:
-            delivery = GpuDelivery(self._output, self._target, self._target.gpu)
-            batch_bytes += planes.batch_bytes(self._output, schedule.batch_size, filler=schedule.may_have_filler)
-        return delivery, Ring(self._ring_size, batch_bytes, delivery.allocate)
+            delivery = GpuDelivery(self._output, self._target, schedule.batch_size)
+            # The tables come on top, so that as many tokens are read ahead. Little of their room is ever used.
+            table = table_bytes(self._output, schedule.batch_size)
+            size, batch_bytes = size + size * min(table, 2 * batch_bytes) // batch_bytes, batch_bytes + table
+        return delivery, Ring(size, batch_bytes, delivery.allocate)
 
 
 class Pipeline(BasePipeline):

@@ -3,7 +3,7 @@
 import dataclasses
 
 from .config import DEFAULT_RING_BYTES, Config
-from .deliver import Output, Target, planes
+from .deliver import Output, Target
 from .engine import PAGE, Backend
 from .order import Schedule
 from .prefetch import steps_read_together
@@ -37,8 +37,6 @@ def _ring_size(samples: Samples, schedule: Schedule, output: Output, target: Tar
     if config.ring_size < DEFAULT_RING_BYTES or not any(layout.in_place for layout in layouts):
         return config.ring_size  # whoever lowered it wants a limit
     step_bytes = schedule.batch_size * samples.row_bytes
-    if target.gpu is not None:
-        step_bytes += planes.batch_bytes(output, schedule.batch_size, filler=schedule.may_have_filler)
     # A block is one read only if its turn fits a slot. There are two of those, and an eighth of the ring is staging.
     needed = 2 * (steps_read_together(schedule) * step_bytes + 4 * PAGE) * 8 // 7
     return needed if config.ring_size < needed <= _MAX_RING_GROWTH * config.ring_size else config.ring_size

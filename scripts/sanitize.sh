@@ -49,6 +49,7 @@ run -m pytest --quiet --capture=sys -p no:cacheprovider --basetemp="$scratch/tmp
     tests/test_engine.py \
     tests/test_faults.py::test_a_file_that_shrinks_gives_an_error_and_no_wrong_batch \
     tests/test_faults.py::test_an_id_is_never_wrapped \
+    tests/test_kernel.py::test_the_kernel_writes_the_oracles_fields \
     tests/test_order.py::test_orders_never_change \
     "tests/test_any_loader.py::test_any_loader_gives_the_oracles_batches[plast_uring]" \
     "tests/test_any_loader.py::test_any_loader_gives_the_oracles_batches[megatron]" \

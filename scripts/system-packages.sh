@@ -21,6 +21,7 @@ apt_install() {
 }
 
 has_header stdio.h || needed="gcc libc6-dev"
+command -v c++ >/dev/null || needed="$needed g++"  # the tests compile the GPU's kernel for the host
 for program in "$@"; do
     command -v "$program" >/dev/null || needed="$needed $program"
 done

@@ -1,10 +1,10 @@
 """A GPU to test on, for each framework: a real one, or the double with the real framework's work queued on it."""
 
 import contextlib
-import sys
 from types import SimpleNamespace
 
 import numpy as np
+from fake_cupy import CAPTURE_MODES
 from helpers import needs
 
 
@@ -23,17 +23,18 @@ class Double:
         self.framework, self.gpu = framework, gpu
         self.options = {"framework": framework, "device": "cuda"}
         self._side = gpu.new_stream("side")
-        self._mode = contextlib.nullcontext
         if framework != "cupy":
             getattr(self, f"_queue_{framework}")(needs(framework), patch)
-        patch.setitem(sys.modules, "cupy", gpu.module)
+        gpu.install(patch)
 
     @contextlib.contextmanager
     def step(self, side_stream=False):
         """The consumer's context for fetching a batch."""
         self.gpu.local.stream = self._side if side_stream else 0
-        with self._mode():
-            yield
+        yield
+
+    def capture(self, mode):
+        return self.gpu.capture(mode)
 
     def fetch(self, batches):
         self.gpu.finish()
@@ -41,65 +42,64 @@ class Double:
         return to_numpy(batches)
 
     def _queue_torch(self, torch, patch):
-        import torch._dynamo  # a dispatch mode would import it later, and it would take the double for CuPy
-        from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+        gpu, real_empty = self.gpu, torch.empty
 
-        gpu, aten = self.gpu, torch.ops.aten
+        def empty(*shape, device=None, **options):
+            if getattr(device, "type", None) != "cuda":
+                return real_empty(*shape, device=device, **options)
+            assert device.index == gpu.device
+            tensor = real_empty(*shape, **options)
+            tensor.numpy().fill(77)
+            return gpu.new_output(tensor, tensor.data_ptr())
 
-        def later(operation, target, source, *more):
-            def run():
-                with _disable_current_modes():
-                    operation(target, source, *more)
-
-            gpu.kernel(run, source.data_ptr())
-            return target
-
-        class Queued(TorchDispatchMode):
-            def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-                if operation is aten._to_copy.default:
-                    assert kwargs["memory_format"] is torch.contiguous_format
-                    return later(aten.copy_, torch.full(args[0].shape, 77, dtype=kwargs["dtype"]), args[0])
-                if operation is aten.masked_fill_.Scalar:
-                    return later(operation, *args)
-                assert operation.is_view or operation in (aten.lift_fresh.default, aten.detach.default), operation
-                return operation(*args, **(kwargs or {}))
-
-        self._mode = Queued
+        current_stream = gpu.counted(lambda device: gpu.current_stream, "get_current_stream")
+        patch.setattr(torch, "empty", gpu.counted(empty))
+        patch.setattr(torch._C, "_cuda_getCurrentRawStream", current_stream, raising=False)
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.cuda, "current_device", lambda: gpu.device)
-        patch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=gpu.current_stream))
         patch.setattr(torch.Tensor, "cuda", lambda tensor, device: tensor)
+        patch.setattr(torch.Tensor, "cpu", lambda tensor: (gpu.finish(), tensor)[1])
 
     def _queue_jax(self, jax, patch):
-        from plast_uring.deliver import to_jax
+        from plast_uring.deliver import jax_fields, to_jax
 
-        gpu, compiled, real_import = self.gpu, to_jax._compiled(), jax.dlpack.from_dlpack
+        gpu, real_compiled, real_import = self.gpu, jax_fields.compiled, jax.dlpack.from_dlpack
         events, compute = gpu.new_stream("default"), gpu.new_stream("default")
 
         def from_dlpack(source):
             """As on a GPU, the array is ready when the stream that JAX names has got this far."""
-            source.__dlpack__(stream=events)
-            return SimpleNamespace(memory=source.array.host, ready=gpu.enqueue(events))
+            source.__dlpack__(stream=self.import_stream and events)
+            return SimpleNamespace(memory=source._words().host, ready=gpu.enqueue(events))
 
         class Late:
             def __array__(self, dtype=None, copy=None):
-                return self.value
+                gpu.finish()
+                return np.asarray(self.value)
 
-        def call(imported, offsets, recipes):
-            results = [Late() for _ in recipes]
+            def block_until_ready(self):
+                gpu.host_wait(self.mark)
 
-            def run():
-                gpu.find(gpu.allocated, imported.memory.ctypes.data, 1, "JAX read freed memory")
-                made, _ = compiled(real_import(imported.memory), offsets, recipes)
-                for result, value in zip(results, made, strict=True):
-                    result.value = np.array(value)
+        def compiled(output, batch_size):
+            real = real_compiled(output, batch_size)
 
-            mark = gpu.enqueue(compute, run, after=imported.ready)
-            return results, SimpleNamespace(block_until_ready=lambda: gpu.host_wait(mark))
+            def call(imported, lines):
+                made, following = {name: Late() for name in output.fields}, Late()
 
-        self.options["device"] = None
-        patch.setattr(jax.dlpack, "from_dlpack", from_dlpack)
-        patch.setattr(to_jax, "_compiled", lambda: call)
+                def run():
+                    gpu.find(gpu.allocated, imported.memory.ctypes.data, 1, "JAX read freed memory")
+                    fields, following.value = real(real_import(imported.memory), getattr(lines, "value", lines))
+                    for name, value in fields.items():
+                        made[name].value = np.array(value)
+
+                following.mark = gpu.enqueue(compute, run, after=imported.ready)
+                return dict(made), following
+
+            return gpu.counted(call, "launch")
+
+        self.options["device"], self.import_stream = None, True  # or None: a JAX that names no stream
+        patch.setattr(jax.dlpack, "from_dlpack", gpu.counted(from_dlpack))
+        patch.setattr(jax, "device_put", gpu.counted(jax.device_put))
+        patch.setattr(jax_fields, "compiled", compiled)
         patch.setattr(to_jax, "_gpu_of", lambda device: 0)
 
 
@@ -122,6 +122,31 @@ class Real:
             if not side_stream:
                 self._matrix @ self._matrix
             yield
+
+    @contextlib.contextmanager
+    def capture(self, mode):
+        """With torch's own means for torch, and else with CuPy's. Then the graph is replayed."""
+        if self.framework == "torch":
+            cuda = self._library.cuda
+            graph, counter = cuda.CUDAGraph(), self._library.zeros(1, device="cuda")
+            with cuda.graph(graph, capture_error_mode=mode):
+                counter += 1
+                yield
+            graph.replay()
+        else:
+            cupy = __import__("cupy")
+            counter = cupy.full(1, -1)
+            counter += 1  # compiles the kernel
+            cupy.cuda.runtime.deviceSynchronize()
+            with cupy.cuda.Stream(non_blocking=True) as stream:
+                stream.begin_capture(CAPTURE_MODES.index(mode))
+                try:
+                    counter += 1
+                    yield
+                finally:
+                    graph = stream.end_capture()
+            graph.launch()
+        assert counter.item() == 1
 
     def fetch(self, batches):
         __import__("cupy").cuda.runtime.deviceSynchronize()

@@ -10,9 +10,11 @@ import numpy as np
 import oracle
 import pytest
 from effort import EFFORT
+from fake_cupy import Gpu
 from helpers import URING_PROBLEM, raises, take, write_documents
 from hypothesis import event, given, note, settings
 from hypothesis import strategies as st
+from rigs import to_numpy
 from test_foreign import VARIANTS, variant
 
 import plast_uring as pu
@@ -149,6 +151,9 @@ def test_any_loader_gives_the_oracles_batches(format, tmp_path_factory, monkeypa
     order["seed"] = draw(st.integers(0, 2**64 - 1), label="seed")
     options, fields, masks, dtype = draw_output(draw, sources, seq_len, packing != "concat" or ending == (False, False))
     options |= order | {"seq_len": seq_len, "packing": packing}
+    gpu = None
+    if draw(one_of(False, True), label="through the kernel"):
+        gpu, options["framework"] = Gpu(seed=draw(st.integers(0, 9))).install(monkeypatch), "cupy"
     if order["shuffle"] is True:
         order["shuffle"] = "full" if all(source.in_place for source in sources) else "block"
     rows = [oracle.rows_of(source.documents, seq_len, packing, "targets" in fields) for source in sources]
@@ -172,7 +177,8 @@ def test_any_loader_gives_the_oracles_batches(format, tmp_path_factory, monkeypa
             max_segments=options["max_segments"],
         )
         expected["source_ids"], expected["sample_ids"] = map(list, zip(*ids, strict=True))
-        batch = by_name(batch, options["output"])
+        batch = by_name(to_numpy(batch), options["output"])
+        assert gpu is None or gpu.faults == []
         assert oracle.as_lists(batch) == {name: expected[name] for name in fields}
         assert all(batch[name].dtype == dtype for name in fields if name in oracle.ALL_FIELDS[:6])
 

@@ -3,6 +3,7 @@
 import ast
 import gc
 import inspect
+import json
 import os
 import re
 import sys
@@ -17,9 +18,11 @@ from lockstep import reader_first
 from rigs import Double
 
 import plast_uring as pu
+from plast_uring import output_arguments
 from plast_uring.bench import gpu as gpu_bench
-from plast_uring.bench.data import write_shards
+from plast_uring.cli import demo, main
 from plast_uring.deliver import cuda
+from plast_uring.deliver.row_table import LINE_BYTES
 
 SMALL = {"seq_len": 100, "batch_size": 5, "config": pu.Config(backend="mmap", ring_size="160KiB")}
 WAITS = {
@@ -37,12 +40,8 @@ def goes_wrong(data, framework, eager, ignored_line):
         gpu = Gpu(eager, ignored_line=(cuda.__file__, ignored_line))
         rig, batches = Double(framework.removesuffix(" with no stream"), gpu, patch), []
         if framework == "jax with no stream":
-
-            def from_dlpack(twin):
-                twin.__dlpack__(stream=None)
-                return type("Imported", (), {"memory": twin.array.host, "ready": None})
-
-            patch.setattr(sys.modules["jax"].dlpack, "from_dlpack", from_dlpack)
+            rig.import_stream = None
+        patch.setattr(output_arguments, "try_gpu", lambda output, target: None)  # it would catch some of them first
         reader_first(patch)
         with pu.Loader(data, repeat=True, **SMALL, **rig.options) as loader:
             loop = iter(loader)
@@ -84,16 +83,18 @@ def gpu(monkeypatch):
 def test_tokens_cross_once_at_their_stored_width_and_ahead_of_need(gpu, counting, monkeypatch):
     reader_first(monkeypatch)
     with pu.Loader(counting, seq_len=100, batch_size=4, backend="mmap", framework="cupy") as loader:
+        gpu.copies.clear()
         next(iter(loader))
     threads, _, sizes = zip(*gpu.copies[:4], strict=True)
     assert threading.current_thread() not in threads
-    assert sizes == tuple(steps * 4 * 101 * 2 for steps in (1, 4, 16, 4))  # the 25 steps of the epoch
+    step_bytes = 4 * (101 * 2 + LINE_BYTES) + 5 * 4
+    assert sizes == tuple(steps * step_bytes for steps in (1, 4, 16, 4))  # the 25 steps of the epoch
 
 
 def test_the_consumer_never_waits_for_the_gpu(gpu, counting, monkeypatch):
     waiters, wait = set(), gpu.host_wait
-    monkeypatch.setattr(gpu, "host_wait", lambda mark: (waiters.add(threading.current_thread()), wait(mark)))
     with pu.Loader(counting, framework="cupy", **SMALL) as loader:
+        monkeypatch.setattr(gpu, "host_wait", lambda mark: (waiters.add(threading.current_thread()), wait(mark)))
         take(loader, 100)
         assert waiters and threading.current_thread() not in waiters
 
@@ -124,6 +125,7 @@ def test_the_device_is_picked(monkeypatch, counting, framework, device, current,
     with pu.Loader(counting, framework=framework, device=device, **SMALL) as loader, rig.step():
         batch = next(iter(loader))
     assert {device for _, device, _ in rig.gpu.copies} == {expected} and rig.gpu.device == current
+    assert {device for thread, device in rig.gpu.contexts if thread is not threading.current_thread()} == {expected}
     np.testing.assert_equal(rig.fetch(batch), next(iter(pu.Loader(counting, **SMALL))))
 
 
@@ -163,11 +165,11 @@ def test_a_forked_child_is_refused_and_leaves_the_parent_alone(gpu, counting):
 
 def test_exit_without_close_waits_for_the_gpu_and_is_quiet(counting):
     code = """
-        import atexit, sys
+        import atexit, sys, pytest
         from fake_cupy import Gpu
         gpu = Gpu()
         atexit.register(lambda: (gpu.finish(), print(gpu.pinned, gpu.faults)))
-        sys.modules["cupy"] = gpu.module
+        gpu.install(pytest.MonkeyPatch())
         import plast_uring as pu
         data = pu.open_dataset(sys.argv[1], dtype="u2", format="raw")
         loader = pu.Loader(data, seq_len=10, batch_size=2, framework="cupy", backend="mmap")
@@ -186,17 +188,37 @@ def test_cuda_without_cupy_names_the_extra(monkeypatch, counting, framework):
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|pin_memory|io_uring)")
-def test_the_gpu_benchmark_runs_on_the_double(monkeypatch, tmp_path):
-    torch = needs("torch")
-    double = Double("torch", Gpu(eager=["copy", "default"]), monkeypatch).gpu
-    monkeypatch.setattr(torch.cuda, "synchronize", double.finish)
+def test_the_gpu_benchmark_runs_on_the_double_and_prints_each_row_as_it_ends(monkeypatch, tmp_path, capsys):
+    torch, double = needs("torch"), Gpu(eager=["copy", "default"])
+    Double("torch", double, monkeypatch), Double("jax", double, monkeypatch)
+    monkeypatch.setattr("plast_uring.deliver.to_jax._named_device", lambda *name: needs("jax").devices("cpu")[0])
     monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor, non_blocking=False: tensor)
-    monkeypatch.setattr(gpu_bench, "_MATRIX_SIDE", 8)
-    monkeypatch.setattr(gpu_bench, "_COPIES", 1)
-    write_shards(tmp_path, ["some text"], 3 * 2**20)
-    rows = gpu_bench.compare(tmp_path, 1).rows
-    assert list(rows) == ["gpu_pairs", "gpu_copy", "gpu_step"] and all(row.ratio > 0 for row in rows.values())
+    sizes = {"_MATRIX_SIDE": 8, "_COPIES": 1, "_RUN_SECONDS": 0.01, "_LARGE_BATCH": 64, "RING_BYTES": 2**22}
+    for name, value in sizes.items():
+        monkeypatch.setattr(gpu_bench, name, value)
+    printed, pairs = [], gpu_bench._pairs
+    monkeypatch.setattr(gpu_bench, "_pairs", lambda *given: (printed.append(capsys.readouterr().out), pairs(*given))[1])
+    assert main(["bench", "--only=gpu", "--quick", f"--dir={tmp_path}"]) == 0
+    assert printed[0].count("GPU, ") == 5 and capsys.readouterr().out.count("GPU, ") == 2
     assert double.faults == []
+
+
+def test_the_demo_checks_the_kernel_and_trains_on_the_gpu(monkeypatch, capsys):
+    double = Gpu().install(monkeypatch)
+    vars(double.module).update({name: getattr(np, name) for name in ("ones", "log", "bincount", "ravel")})
+    monkeypatch.setattr(demo, "_TEXT_CHARS", 2**20)
+    monkeypatch.setattr(demo, "_TIMED_STEPS", 10)
+    assert main(["demo", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["gpu_problem"] is None and result["tokens_per_second"]["gpu"] > 0 and double.faults == []
+    assert result["loss"][-1] < 3 < 5.5 < result["loss"][0]
+
+
+@pytest.mark.gpu
+def test_the_demo_uses_a_real_gpu(capsys):
+    assert main(["demo", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["gpu_problem"] is None and result["loss"][-1] < 3
 
 
 def test_importing_imports_no_framework():
@@ -231,7 +253,7 @@ def real_parameters(thing):
 
 def members(double, real, path):
     for name, member in vars(double).items():
-        if not name.startswith("_") or name.startswith("__dlpack") or name == "__add__":
+        if not name.startswith("_") or name.startswith("__dlpack") or name == "__call__":
             assert hasattr(real, name), f"{path}.{name}"
             yield f"{path}.{name}", member, getattr(real, name)
             if isinstance(member, type | type(Gpu().module)):
@@ -243,9 +265,9 @@ def test_the_double_has_the_names_and_parameters_of_real_cupy(real_cupy):
     for path, double, real in members(Gpu().module, real_cupy, "cupy"):
         if isinstance(double, int):
             assert double == real, path
-        elif callable(double) and not path.endswith(("Error", "__add__")):
+        elif callable(double) and not path.endswith("Error"):
             ours, theirs = (
-                [name for name in names if name not in ("self", "*")]
+                [name.strip("*") for name in names if name not in ("self", "*")]
                 for names in (inspect.signature(double).parameters, real_parameters(real))
             )
             assert ours == theirs[: len(ours)], path
@@ -255,16 +277,24 @@ def test_the_double_has_the_names_and_parameters_of_real_cupy(real_cupy):
     assert issubclass(real_cupy.cuda.memory.OutOfMemoryError, MemoryError)
 
 
-def test_real_cupy_makes_the_views_that_we_ask_for(real_cupy):
+def test_real_cupy_describes_memory_that_it_does_not_own(real_cupy):
     """Without a driver it can still describe memory, if not allocate it."""
-    memory = real_cupy.cuda.UnownedMemory(4096, 1000, None, 0)
-    start = real_cupy.cuda.MemoryPointer(memory, 0) + 6
-    view = real_cupy.ndarray((4, 10), np.dtype("u2"), start, (22, 2))
-    assert (view.data.ptr, view.strides, view[:2].shape) == (4102, (22, 2), (2, 10))
-    owner, host = real_cupy.cuda.PinnedMemory(0, 1), np.arange(8, dtype="u1")
-    owner.ptr, owner.size = host.ctypes.data, 8
-    try:
-        pinned = np.frombuffer(real_cupy.cuda.PinnedMemoryPointer(owner, 0), np.uint8, 8)
-        assert pinned.flags.writeable and pinned.tolist() == host.tolist()
-    finally:
-        owner.ptr = 0  # it is not CUDA's to free
+    buffer = cuda.DeviceBuffer.__new__(cuda.DeviceBuffer)
+    buffer.cupy, buffer.gpu, buffer.address, buffer.slot = real_cupy, 0, 8192, np.empty(4096, np.uint8)
+    words = buffer._words()
+    assert (words.data.ptr, words.shape, words.dtype) == (8192, (1024,), np.uint32)
+
+
+def test_real_cupy_launches_on_any_stream_that_has_a_handle(real_cupy):
+    """A launch gets as far as the driver, or the missing kernel, only after it has read its arguments."""
+
+    class Stream:
+        @property
+        def ptr(self):
+            asked.append(True)
+            return 0
+
+    asked, function = [], real_cupy.cuda.function.Function
+    with pytest.raises(RuntimeError, match=r"(?i)cuda"):
+        function.__new__(function)((1,), (1,), (2**47, 0), stream=Stream())
+    assert asked

@@ -1,11 +1,12 @@
 """From rows in a slot to the batch that the caller keeps."""
 
-from . import planes
 from ._fields import Writer
 from ._tokens import settle
-from .delivery import Delivery, GpuDelivery
+from .delivery import Delivery
+from .gpu import GpuDelivery, try_gpu
 from .host import Batches
 from .output import Output
+from .row_table import table_bytes
 from .rows import IdCheck, Rows, Segments
 from .target import Target, find_target
 
@@ -20,6 +21,7 @@ __all__ = [
     "Target",
     "Writer",
     "find_target",
-    "planes",
     "settle",
+    "table_bytes",
+    "try_gpu",
 ]

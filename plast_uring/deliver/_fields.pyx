@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_STRIDES, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 
 import numpy as np
@@ -15,7 +15,7 @@ cdef extern from "token_loops.h" nogil:
     bint any_id_above(const void *ids, size_t width, size_t count, uint64_t highest)
 
 cdef enum:  # as Content and Holes in output.py
-    TOKENS, NEXT_TOKENS, POSITIONS, SEGMENTS, ZEROS
+    TOKENS, NEXT_TOKENS, POSITIONS, SEGMENTS
 
 cdef enum:
     NO_HOLES, AT_STARTS, AT_ENDS
@@ -24,6 +24,14 @@ cdef struct Pattern:
     int64_t content
     int64_t holes
     int64_t fill
+
+cdef struct Line:  # of the table in row_table.py
+    int64_t tokens
+    int64_t first
+    int64_t stop
+    int64_t runs_on
+    int64_t sample_id
+    int64_t source_id
 
 
 cdef char *address_of(array) except NULL:
@@ -107,54 +115,94 @@ cdef class Writer:
             free(targets)
         return made if good == count else made[:good]
 
-    def write(self, const int64_t[:, ::1] patterns, out):
-        """Fill an array of [steps, fields, batch_size, seq_len]. The rows' ids must have been checked."""
-        if self.checks_ids:
-            raise ValueError("the rows have not been checked")
-        self.check(patterns, 0, self.steps)
-        if out.shape != (self.steps, patterns.shape[0], self.batch_size, self.seq_len):
-            raise ValueError("out has the wrong shape")
-        cdef char *target = address_of(out)
-        cdef Py_ssize_t step, width = out.itemsize, stride = out.nbytes // self.steps
-        with nogil:
-            for step in range(self.steps):
-                self.write_step(step, <const Pattern *>&patterns[0, 0], patterns.shape[0], target, width)
-                target += stride
-
     def offsets(self, Py_ssize_t step, Py_ssize_t at_least):
         """A step's `cu_seqlens`, padded to `at_least` segments, and its longest segment. Padding counts as one."""
-        if not self.has_segments or not 0 <= step < self.steps:
-            raise ValueError("there are no such segments")
-        cdef Py_ssize_t row, i, count = 0, top = step * self.batch_size
-        result = np.empty(1 + max(at_least, self.count(step)), np.int32)
-        cdef int32_t *out = <int32_t *>address_of(result)
-        cdef int32_t longest = 0
-        out[0] = 0
-        for row in range(self.batch_size):
-            for i in range(self.first[top + row], self.first[top + row + 1]):
-                count += 1
-                out[count] = row * self.seq_len + self.ends[i]
-            if out[count] < (row + 1) * self.seq_len:
-                count += 1
-                out[count] = (row + 1) * self.seq_len
-        for i in range(count):
-            longest = max(longest, out[i + 1] - out[i])
-        for i in range(count, at_least):
-            out[i + 1] = out[count]
-        return result, longest
+        if not 0 <= step < self.steps:
+            raise ValueError("there is no such step")
+        cdef Py_ssize_t segments = max(at_least, self.count(step))
+        result = np.empty(1 + segments, np.int32)
+        return result, self.write_offsets(step, <uint32_t *>address_of(result), segments)
 
     def counts(self):
         """The segments in each step, as `offsets` counts them."""
-        if not self.has_segments:
-            raise ValueError("there are no segments")
         return [self.count(step) for step in range(self.steps)]
+
+    def tabulate(
+        self, uint8_t[::1] slot, const int64_t[:, :] sample_ids, const int64_t[:, :] source_ids, Py_ssize_t limit
+    ):
+        """Write what row_table.py describes into the slot that has the tokens. Returns the parts of a `RowTable`.
+
+        A `limit` other than 0 pads the offsets to so many segments, and ends the table before a step that has more.
+        """
+        cdef Py_ssize_t[3] last = [self.steps - 1, self.batch_size - 1, self.tokens.shape[2]]
+        cdef Py_ssize_t step = 0, row, segments, own, word
+        cdef int64_t base = <char *>self.tokens.buf - <char *>&slot[0]
+        cdef int64_t start = base + sum([last[i] * self.tokens.strides[i] for i in range(3)])
+        start += -start & 7
+        cdef int64_t stop = start + self.steps * self.batch_size * sizeof(Line)
+        if base < 0 or stop > slot.shape[0]:
+            raise ValueError("the tokens lie outside the slot, or leave no room in it")
+        if not (
+            sample_ids.shape[0] == source_ids.shape[0] == self.steps
+            and sample_ids.shape[1] == source_ids.shape[1] == self.batch_size
+        ):
+            raise ValueError("the ids are those of other rows")
+        offsets = np.empty((self.steps, 3), np.int64)
+        cdef int64_t *summary = <int64_t *>address_of(offsets)
+        cdef Line *line = <Line *>&slot[start]
+        with nogil:
+            while step < self.steps:
+                segments = max(limit, self.count(step))
+                if 0 < limit < segments:
+                    break
+                if stop + 4 * (segments + 1) > slot.shape[0]:
+                    raise ValueError("the slot has no room for the offsets")
+                summary[3 * step], summary[3 * step + 1] = stop, segments + 1
+                summary[3 * step + 2] = self.write_offsets(step, <uint32_t *>&slot[stop], segments)
+                word = stop // 4 + 1
+                for row in range(self.batch_size):
+                    own = self.segments_in(step * self.batch_size + row)
+                    line.tokens = base + step * self.tokens.strides[0] + row * self.tokens.strides[1]
+                    line.first, line.stop = word, word + own
+                    line.runs_on = self.runs_on[step * self.batch_size + row] if self.has_segments else 1
+                    line.sample_id, line.source_id = sample_ids[step, row], source_ids[step, row]
+                    word += own + self.is_padded(step * self.batch_size + row)
+                    line += 1
+                stop += 4 * (segments + 1)
+                step += 1
+        return start, stop, offsets[:step]
+
+    cdef inline Py_ssize_t segments_in(self, Py_ssize_t row) noexcept nogil:
+        """Without its padding. `row` counts through all steps."""
+        return self.first[row + 1] - self.first[row] if self.has_segments else 1
+
+    cdef inline bint is_padded(self, Py_ssize_t row) noexcept nogil:
+        return self.has_segments and (self.segments_in(row) == 0 or self.ends[self.first[row + 1] - 1] < self.seq_len)
 
     cdef Py_ssize_t count(self, Py_ssize_t step) noexcept nogil:
         cdef Py_ssize_t row, total = 0
         for row in range(step * self.batch_size, (step + 1) * self.batch_size):
-            total += self.first[row + 1] - self.first[row]
-            total += self.first[row + 1] == self.first[row] or self.ends[self.first[row + 1] - 1] < self.seq_len
+            total += self.segments_in(row) + self.is_padded(row)
         return total
+
+    cdef uint32_t write_offsets(self, Py_ssize_t step, uint32_t *out, Py_ssize_t segments) noexcept nogil:
+        """Repeats the last offset until there are so many segments. Returns the longest."""
+        cdef Py_ssize_t row, i, count = 0, top = step * self.batch_size
+        cdef uint32_t longest = 0
+        out[0] = 0
+        for row in range(self.batch_size):
+            if self.has_segments:
+                for i in range(self.first[top + row], self.first[top + row + 1]):
+                    count += 1
+                    out[count] = row * self.seq_len + self.ends[i]
+            if not self.has_segments or self.is_padded(top + row):
+                count += 1
+                out[count] = (row + 1) * self.seq_len
+        for i in range(count):
+            longest = max(longest, out[i + 1] - out[i])
+        for i in range(count, segments):
+            out[i + 1] = out[count]
+        return longest
 
     cdef int check(self, const int64_t[:, ::1] patterns, Py_ssize_t first, Py_ssize_t count) except -1:
         if patterns.shape[1] != 3 or not 0 <= first < first + count <= self.steps:
@@ -201,9 +249,7 @@ cdef class Writer:
         Py_ssize_t width,
     ) noexcept nogil:
         cdef Py_ssize_t i, start = 0, used = ends[segments - 1] if segments else 0, stored = self.tokens.itemsize
-        if pattern.content == ZEROS:
-            fill_ids(out, width, used, 0)
-        elif pattern.content == TOKENS or pattern.content == NEXT_TOKENS:
+        if pattern.content == TOKENS or pattern.content == NEXT_TOKENS:
             tokens += stored if pattern.content == NEXT_TOKENS else 0
             convert_ids(tokens, stored, out, width, used, tokens + self.tokens.strides[1])
         for i in range(segments):

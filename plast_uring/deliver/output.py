@@ -29,7 +29,6 @@ class Content(enum.IntEnum):
     NEXT_TOKENS = 1
     POSITIONS = 2
     SEGMENTS = 3
-    ZEROS = 4
 
 
 class Holes(enum.IntEnum):
@@ -51,6 +50,7 @@ class Output:
     form: str  # a key of _FORMS, or "fields"
     fields: tuple[str, ...]
     seq_len: int
+    stored_dtype: np.dtype[Any]  # of the tokens in a slot
     dtype: np.dtype[Any]
     id_dtype: np.dtype[Any]  # of the fields that have one value for each row
     pad_id: int
@@ -75,6 +75,11 @@ class Output:
     @property
     def has_offsets(self) -> bool:
         return self._has(OFFSET_FIELDS)
+
+    @property
+    def segment_limit(self) -> int | None:
+        """The most segments that a batch may have."""
+        return self.max_segments if self.has_offsets else None
 
     @property
     def needs_documents(self) -> bool:

@@ -10,10 +10,22 @@ from numpy.typing import NDArray
 
 from .. import arguments
 from ..errors import ArgumentError, DependencyError
-from .cuda import Twin
-from .planes import Recipe
+from .cuda import DeviceBuffer
+from .output import Output
+from .row_table import RowTable
 
-Fields = Callable[[int], list[Any]]  # makes the fields of one step of a chunk
+Fields = Callable[[int], list[Any]]  # makes the fields of a step of one chunk. It is called for each step in turn
+
+
+class GpuMaker:
+    """How one framework makes batches from chunks that are on the GPU."""
+
+    def receive(self, buffer: DeviceBuffer, table: RowTable) -> Fields:
+        """Called in the thread that has just started a chunk's copy. The consumer calls the result."""
+        raise NotImplementedError
+
+    def to_host(self, field: Any) -> NDArray[Any]:
+        raise NotImplementedError
 
 
 class Target:
@@ -21,7 +33,6 @@ class Target:
 
     gpu: int | None = None  # the CUDA device that the ring is copied to
     share: tuple[int, int] | None = None  # the rank and the world size, where the device settles them
-    uploads_offsets = False  # `cu_seqlens` goes through `whole_from_host` even to a GPU, since that never waits
     default_dtype: np.dtype[Any] = np.dtype(np.int64)
     id_dtype: np.dtype[Any] = np.dtype(np.int64)  # the widest type that the framework keeps
 
@@ -36,9 +47,12 @@ class Target:
         """The same for an array that has no rows."""
         return self.from_host(array)
 
-    def from_twin(self, twin: Twin, recipes: list[Recipe]) -> Fields:
-        """Called in the consumer's thread, once for each chunk on the GPU."""
+    def gpu_maker(self, output: Output, batch_size: int) -> GpuMaker:
         raise NotImplementedError
+
+    def from_gpu(self, fields: list[Any], names: tuple[str, ...]) -> list[Any]:
+        """The caller's batch, from the fields that were made on `gpu`."""
+        return fields
 
 
 def find_target(framework: str, device: Any) -> Target:

@@ -1,13 +1,17 @@
 """Batches as CuPy arrays."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .. import arguments
 from . import cuda
-from .planes import Plane, Recipe
-from .target import Fields, Target, parse_device
+from .kernel import KernelMaker
+from .output import Output
+from .target import GpuMaker, Target, parse_device
 
 
 def find(device: Any) -> Target:
@@ -27,21 +31,24 @@ class _Cupy(Target):
         with cupy.cuda.Device(self.gpu):
             return cupy.asarray(array)
 
-    def from_twin(self, twin: cuda.Twin, recipes: list[Recipe]) -> Fields:
-        cupy = cuda.load_cupy()
+    def gpu_maker(self, output: Output, batch_size: int) -> GpuMaker:
+        assert self.gpu is not None
+        return _CupyMaker(self.gpu, output, batch_size)
 
-        def view(plane: Plane, step: int) -> Any:
-            offset, *strides = (n * plane.dtype.itemsize for n in (plane.offset, *plane.strides))
-            start = twin.array.data + (offset + step * strides[0])
-            return cupy.ndarray(plane.shape[1:], plane.dtype, start, tuple(strides[1:]))
 
-        def fields(step: int) -> list[Any]:
-            made = []
-            with twin.reading(lambda: cupy.cuda.get_current_stream().ptr):
-                for values, dtype, mask, fill in recipes:
-                    made.append(view(values, step).astype(dtype, order="C"))
-                    if mask is not None:
-                        cupy.copyto(made[-1], dtype.type(fill), where=view(mask, step))
-            return made
+class _CupyMaker(KernelMaker):
+    def __init__(self, gpu: int, output: Output, batch_size: int) -> None:
+        self._cupy = cuda.load_cupy()
+        super().__init__(gpu, output, batch_size)
 
-        return fields
+    def allocator(self, dtype: np.dtype[Any]) -> Callable[[tuple[int, ...]], Any]:
+        return functools.partial(self._cupy.empty, dtype=dtype)
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def current_stream(self) -> int:
+        return int(self._cupy.cuda.get_current_stream().ptr)
+
+    def to_host(self, field: Any) -> NDArray[Any]:
+        return np.asarray(field.get())

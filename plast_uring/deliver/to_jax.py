@@ -1,6 +1,5 @@
 """Batches as JAX arrays, on one device or sharded over many."""
 
-import functools
 import math
 from typing import Any
 
@@ -11,8 +10,9 @@ from numpy.typing import NDArray
 
 from ..errors import ArgumentError, DeviceError
 from . import cuda
-from .planes import Plane, Recipe
-from .target import Fields, Target, parse_device
+from .jax_fields import JaxMaker
+from .output import Output
+from .target import GpuMaker, Target, parse_device
 
 
 def find(device: Any) -> Target:
@@ -58,70 +58,20 @@ def _gpu_of(device: Any) -> int | None:
     return cuda.choose_gpu(device.local_hardware_id) if is_cuda else None
 
 
-def _cut(memory: Any, offset: Any, plane: Plane) -> Any:
-    """One step of a plane, from its offset in bytes. Rows may have gaps between them."""
-    shape, strides = plane.shape[1:], plane.strides[1:]
-    count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    flat = jax.lax.dynamic_slice_in_dim(memory, offset, count * plane.dtype.itemsize)
-    dtype = jax.dtypes.canonicalize_dtype(plane.dtype)  # without x64 the lower half, which the ids were checked to fit
-    if dtype.itemsize > 1:
-        flat = jax.lax.bitcast_convert_type(flat.reshape(count, -1)[:, : dtype.itemsize], dtype)
-    flat = flat.astype(dtype)
-    if len(shape) == 1:
-        return flat
-    return jax.numpy.pad(flat, (0, shape[0] * strides[0] - count)).reshape(shape[0], -1)[:, : shape[1]]
-
-
-def _make_fields(memory: Any, offsets: Any, recipes: tuple[Recipe, ...]) -> tuple[list[Any], Any]:
-    """The fields, and a private output that is ready when they are: a caller may donate those."""
-    made = []
-    for number, (values, dtype, mask, fill) in enumerate(recipes):
-        field = _cut(memory, offsets[number, 0], values).astype(dtype)
-        if mask is not None:
-            field = jax.numpy.where(_cut(memory, offsets[number, 1], mask), dtype.type(fill), field)
-        made.append(field)
-    return made, memory[:1]
-
-
-@functools.cache
-def _compiled() -> Any:
-    return jax.jit(_make_fields, static_argnums=2)
-
-
 class _Jax(Target):
     default_dtype = np.dtype(np.int32)
-    uploads_offsets = True
 
     def __init__(self, first_device: Any, device: Any) -> None:
         self.gpu = _gpu_of(first_device)
+        self._first_device = first_device
         self._device = device
         self.id_dtype = jax.dtypes.canonicalize_dtype(np.int64)
 
     def from_host(self, array: NDArray[Any]) -> Any:
         return jax.device_put(array, self._device)
 
-    def from_twin(self, twin: cuda.Twin, recipes: list[Recipe]) -> Fields:
-        # A new import for each chunk, because that is what makes JAX's stream wait for the copy.
-        twin.imported = jax.dlpack.from_dlpack(twin)
-        planes = [(recipe.values, recipe.mask or recipe.values) for recipe in recipes]
-        first = np.array([[p.offset * p.dtype.itemsize for p in pair] for pair in planes], np.int32)
-        per_step = np.array([[p.strides[0] * p.dtype.itemsize for p in pair] for pair in planes], np.int32)
-
-        def any_step(plane: Plane) -> Plane:
-            """Without what changes from chunk to chunk, so that they share one compiled function."""
-            return Plane(0, (0, *plane.shape[1:]), (0, *plane.strides[1:]), plane.dtype)
-
-        static = tuple(r._replace(values=any_step(r.values), mask=r.mask and any_step(r.mask)) for r in recipes)
-
-        def fields(step: int) -> list[Any]:
-            made, done = _compiled()(twin.imported, first + step * per_step, static)
-            twin.readers.append(done.block_until_ready)
-            return [self._spread(field) for field in made]
-
-        return fields
-
-    def _spread(self, field: Any) -> Any:
-        return field
+    def gpu_maker(self, output: Output, batch_size: int) -> GpuMaker:
+        return JaxMaker(self._first_device, output, batch_size)
 
 
 class _Sharded(_Jax):
@@ -153,6 +103,10 @@ class _Sharded(_Jax):
 
     def whole_from_host(self, array: NDArray[Any]) -> Any:
         return jax.device_put(array, NamedSharding(self._by_dimensions[2].mesh, PartitionSpec()))
+
+    def from_gpu(self, fields: list[Any], names: tuple[str, ...]) -> list[Any]:
+        ways: dict[str, Any] = {"cu_seqlens": self.whole_from_host, "max_seqlen": int}
+        return [ways.get(name, self._spread)(field) for name, field in zip(names, fields, strict=True)]
 
     def _spread(self, field: Any) -> Any:
         sharding = self._by_dimensions[field.ndim]

@@ -1,5 +1,7 @@
 """Batches as torch tensors."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,9 @@ from numpy.typing import NDArray
 
 from ..errors import ArgumentError, DeviceError
 from . import cuda
-from .planes import Plane, Recipe
-from .target import Fields, Target
+from .kernel import KernelMaker
+from .output import Output
+from .target import GpuMaker, Target
 
 
 def find(device: Any) -> Target:
@@ -27,11 +30,6 @@ def find(device: Any) -> Target:
     return _Torch(cuda.choose_gpu(torch.cuda.current_device() if place.index is None else place.index))
 
 
-def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
-    kind: torch.dtype = getattr(torch, dtype.name)
-    return kind
-
-
 class _Torch(Target):
     def __init__(self, gpu: int | None) -> None:
         self.gpu = gpu
@@ -40,29 +38,21 @@ class _Torch(Target):
         tensor = torch.from_numpy(array)
         return tensor if self.gpu is None else tensor.cuda(self.gpu)
 
-    def from_twin(self, twin: cuda.Twin, recipes: list[Recipe]) -> Fields:
-        def view(plane: Plane) -> torch.Tensor:
-            if twin.imported is None:
-                twin.imported = torch.from_dlpack(twin)
-            whole: torch.Tensor = twin.imported.view(_torch_dtype(plane.dtype))
-            return whole.as_strided(plane.shape, plane.strides, plane.offset)
+    def gpu_maker(self, output: Output, batch_size: int) -> GpuMaker:
+        assert self.gpu is not None
+        return _TorchMaker(self.gpu, output, batch_size)
 
-        def filling(recipe: Recipe) -> tuple[torch.Tensor, torch.dtype, int] | None:
-            if recipe.mask is None:
-                return None
-            signed = np.dtype(f"i{recipe.dtype.itemsize}")  # torch can convert unsigned types, and little else
-            return view(recipe.mask), _torch_dtype(signed), int(np.array(recipe.fill, recipe.dtype).view(signed))
 
-        plan = [(view(recipe.values), _torch_dtype(recipe.dtype), filling(recipe)) for recipe in recipes]
+class _TorchMaker(KernelMaker):
+    def allocator(self, dtype: np.dtype[Any]) -> Callable[[tuple[int, ...]], Any]:
+        return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device=torch.device("cuda", self._gpu))
 
-        def fields(step: int) -> list[Any]:
-            made = []
-            with twin.reading(lambda: torch.cuda.current_stream(self.gpu).cuda_stream):
-                for values, dtype, masking in plan:
-                    made.append(values[step].to(dtype, copy=True, memory_format=torch.contiguous_format))
-                    if masking is not None:
-                        mask, signed, fill = masking
-                        made[-1].view(signed).masked_fill_(mask[step], fill)
-            return made
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
 
-        return fields
+    def current_stream(self) -> int:
+        # As in the code that torch.compile writes. The public call builds a Stream object each time.
+        return int(torch._C._cuda_getCurrentRawStream(self._gpu))
+
+    def to_host(self, field: Any) -> NDArray[Any]:
+        return np.asarray(field.cpu().numpy())

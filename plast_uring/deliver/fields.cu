@@ -1,0 +1,81 @@
+// Writes all fields of one batch, with a thread for each token. It does on the GPU what _fields.pyx does on the host.
+//
+// kernel.py puts these definitions in front:
+//   Stored, Wide      the unsigned types of a token in the slot, and of a value in a field
+//   SEQ_LEN, THREADS  the tokens in a row, and the threads in a block
+//   PATTERNS(DO)      DO(name, content, holes, fill) for each field of [batch_size, SEQ_LEN], as in output.py
+
+enum Content { TOKENS, NEXT_TOKENS, POSITIONS, SEGMENTS };
+enum Holes { NONE, AT_STARTS, AT_ENDS };
+
+// A line of the row table, which row_table.py describes.
+struct Row {
+    long long tokens, first, stop, runs_on, sample_id, source_id;
+};
+
+// All that is known of one place in a row.
+struct Place {
+    const Stored *token;
+    unsigned position, segment;
+    bool is_padding, ends_document;
+};
+
+__device__ inline Place locate(const char *slot, const Row &row, unsigned row_start, unsigned column)
+{
+    const unsigned *offsets = (const unsigned *)slot;
+    long long low = row.first, high = row.stop;  // to the first segment that ends after this column
+    while (low < high) {
+        const long long middle = (low + high) / 2;
+        if (offsets[middle] - row_start <= column)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    Place place;
+    place.token = (const Stored *)(slot + row.tokens) + column;
+    place.position = column - (offsets[low - 1] - row_start);
+    place.segment = (unsigned)(low - row.first);
+    place.is_padding = low == row.stop;
+    place.ends_document = offsets[low] - row_start == column + 1 && !(row.runs_on && low == row.stop - 1);
+    return place;
+}
+
+__device__ inline Wide value_at(const Place &place, Content content, Holes holes, long long fill)
+{
+    if (place.is_padding || (holes == AT_STARTS && place.position == 0) || (holes == AT_ENDS && place.ends_document))
+        return (Wide)fill;
+    if (content == POSITIONS)
+        return (Wide)place.position;
+    if (content == SEGMENTS)
+        return (Wide)(place.segment + 1);
+    return (Wide)place.token[content == NEXT_TOKENS];
+}
+
+#define PARAMETER(name, content, holes, fill) , Wide *name
+#define WRITE(name, content, holes, fill) name[row * SEQ_LEN + column] = value_at(place, content, holes, fill);
+
+// `rows` are the batch's lines of the row table. The three fields that follow are null unless they are wanted.
+extern "C" __global__ void make_fields(
+    const char *slot,
+    const Row *rows,
+    long long offset_count,
+    unsigned *cu_seqlens,
+    long long *sample_ids,
+    long long *source_ids PATTERNS(PARAMETER))
+{
+    const long long thread = (long long)blockIdx.x * THREADS + threadIdx.x;
+    for (long long i = thread; cu_seqlens && i < offset_count; i += (long long)gridDim.x * THREADS)
+        cu_seqlens[i] = ((const unsigned *)slot)[rows[0].first - 1 + i];
+
+    const unsigned blocks_in_row = (SEQ_LEN + THREADS - 1) / THREADS;
+    const unsigned column = blockIdx.x % blocks_in_row * THREADS + threadIdx.x;
+    const long long row = blockIdx.x / blocks_in_row;
+    if (column >= SEQ_LEN)
+        return;
+    if (column == 0 && sample_ids)
+        sample_ids[row] = rows[row].sample_id;
+    if (column == 0 && source_ids)
+        source_ids[row] = rows[row].source_id;
+    const Place place = locate(slot, rows[row], (unsigned)(row * SEQ_LEN), column);
+    PATTERNS(WRITE)
+}

@@ -1,0 +1,111 @@
+"""Making a batch on the GPU with one compiled JAX call, which does what fields.cu does.
+
+JAX lets no outside kernel write into its arrays. It gets a whole slot as 32-bit words, so no shape depends on what the
+slot holds, and the call is compiled once.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ArgumentError
+from . import cuda
+from .output import Content, Holes, Output
+from .row_table import COLUMNS, LINE_BYTES, RowTable
+from .target import Fields, GpuMaker
+
+
+class JaxMaker(GpuMaker):
+    def __init__(self, device: Any, output: Output, batch_size: int) -> None:
+        self._device = device
+        self._fields = output.fields
+        self._call = compiled(output, batch_size)
+        # Without max_segments this field has another shape in each batch, which a compiled call cannot give.
+        self._uploads_offsets = "cu_seqlens" in output.fields and output.max_segments is None
+
+    def receive(self, buffer: cuda.DeviceBuffer, table: RowTable) -> Fields:
+        """Does every import and transfer that the chunk needs, so that none is left to the consumer."""
+        if table.stop >= 2**31:
+            raise ArgumentError("JAX counts in 32 bits, so a batch must be smaller than 2 GiB. Lower batch_size.")
+        offsets = []
+        if self._uploads_offsets:  # copies, since JAX may read them after the slot is written again
+            offsets = [np.frombuffer(buffer.slot, np.int32, count, start).copy() for start, count, _ in table.offsets]
+        with cuda.using(buffer.cupy, buffer.gpu, "hand tokens to JAX"):
+            words = jax.dlpack.from_dlpack(buffer)  # for each chunk, because this makes JAX's stream wait for the copy
+            lines, offsets = jax.device_put((np.int32(table.start // 4), offsets), self._device)
+
+        def fields(step: int) -> list[Any]:
+            nonlocal lines
+            made, lines = self._call(words, lines)
+            buffer.wait_for_reader = lines.block_until_ready  # the fields will not do: a caller may donate those
+            made["max_seqlen"] = table.offsets[step][2]
+            if self._uploads_offsets:
+                made["cu_seqlens"] = offsets[step]
+            return [made[name] for name in self._fields]
+
+        return fields
+
+    def to_host(self, field: Any) -> NDArray[Any]:
+        return np.asarray(field)
+
+
+@functools.lru_cache(maxsize=64)
+def compiled(output: Output, batch_size: int) -> Any:
+    return jax.jit(functools.partial(_make_fields, output, batch_size))
+
+
+def _make_fields(output: Output, batch_size: int, words: Any, lines: Any) -> tuple[dict[str, Any], Any]:
+    """`lines` is the word at which the batch's lines of the row table begin. Returns the next batch's too."""
+    batch_words = batch_size * LINE_BYTES // 4
+    line_bytes = 4 * lines + LINE_BYTES * jnp.arange(batch_size, dtype=np.int32)
+    row = {name: _load(words, line_bytes + 8 * i, 8, np.int32)[:, None] for i, name in enumerate(COLUMNS)}
+    column = jnp.arange(output.seq_len, dtype=np.int32)
+    row_start = output.seq_len * jnp.arange(batch_size, dtype=np.int32)[:, None]
+
+    def end_of(segment: Any) -> Any:
+        return _load(words, 4 * segment, 4, np.int32) - row_start
+
+    # A binary search for the first segment that ends after each column. Without documents a row has one at most.
+    segment = jnp.broadcast_to(row["first"], (batch_size, output.seq_len))
+    for bit in reversed(range(output.seq_len.bit_length() if output.needs_documents else 0)):
+        further = segment + 2**bit
+        segment = jnp.where((further <= row["stop"]) & (end_of(further - 1) <= column), further, segment)
+    position = column - end_of(segment - 1)
+    is_padding = segment == row["stop"]
+    runs_on = (row["runs_on"] != 0) & (segment == row["stop"] - 1)
+    holes = {
+        Holes.NONE: is_padding,
+        Holes.AT_STARTS: is_padding | (position == 0),
+        Holes.AT_ENDS: is_padding | ((end_of(segment) == column + 1) & ~runs_on),
+    }
+    width = output.stored_dtype.itemsize
+    contents = {
+        Content.TOKENS: _load(words, row["tokens"] + width * column, width, output.dtype),
+        Content.NEXT_TOKENS: _load(words, row["tokens"] + width * (column + 1), width, output.dtype),
+        Content.POSITIONS: position,
+        Content.SEGMENTS: segment - row["first"] + 1,
+    }
+    made = {
+        name: jnp.where(holes[kind], np.array(fill).astype(output.dtype), contents[content].astype(output.dtype))
+        for name, (content, kind, fill) in output.patterns.items()
+    }
+    for name in ("sample_id", "source_id"):
+        made[f"{name}s"] = _load(words, line_bytes + 8 * COLUMNS.index(name), 8, output.id_dtype)
+    if output.segment_limit:
+        offsets = row["first"][0] - 1 + jnp.arange(output.segment_limit + 1, dtype=np.int32)
+        made["cu_seqlens"] = _load(words, 4 * offsets, 4, np.int32)
+    return {name: field for name, field in made.items() if name in output.fields}, lines + batch_words
+
+
+def _load(words: Any, byte: Any, width: int, dtype: Any) -> Any:
+    """The integers of `width` bytes at these places. Those that are used have been checked to fit `dtype`."""
+    low = jnp.take(words, byte >> 2, mode="clip")
+    if width < 4:
+        low = (low >> (8 * (byte & 3)).astype(np.uint32)) & (2 ** (8 * width) - 1)
+    if width == 8 and np.dtype(dtype).itemsize == 8:
+        return (_load(words, byte + 4, 4, np.uint64) << 32 | low.astype(np.uint64)).astype(dtype)
+    return low.astype(dtype)
