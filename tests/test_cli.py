@@ -40,15 +40,17 @@ def test_a_mistake_gives_one_line_in_which_text_stays_text(tmp_path, program):
 
 def test_the_demo_streams_through_each_backend(capsys):
     result = run_json(capsys, "demo")
-    assert result["tokens"] > 10**6
-    assert set(result["tokens_per_second"]) == {"pretokenize", "mmap"} | (set() if URING_PROBLEM else {"uring"})
+    assert result["tokens"] > 10**6 and result["loss"][-1] < 3 < 5.5 < result["loss"][0]
+    assert set(result["tokens_per_second"]) - {"gpu"} == {"pretokenize", "mmap"} | (
+        set() if URING_PROBLEM else {"uring"}
+    )
 
 
 def test_the_demos_check_can_fail(counting):
     tokens = counting.read(0, counting.num_tokens)
     tokens[5000] += 1
     with pytest.raises(pu.PlastError, match="wrong tokens"):
-        demo._check(counting, "mmap", tokens)
+        demo._check(counting, tokens, backend="mmap")
 
 
 def test_doctor_reports_each_topic(tmp_path, capsys):

@@ -17,7 +17,7 @@ def measure(group: str) -> Results:
         corpus=os.environ.get("BENCH_CORPUS"),
         folder=os.environ.get("BENCH_DIR") or os.path.dirname(os.path.dirname(os.path.abspath(__file__))),
     )
-    return suite.run(settings, (group,), print)
+    return sum(suite.run(settings, (group,), print), Results({}, []))
 
 
 class _Comparisons:

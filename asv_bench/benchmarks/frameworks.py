@@ -11,7 +11,7 @@ class OnTheCpu(common._Comparisons):
 
 
 class OnTheGpu(common._Comparisons):
-    params = (("gpu_pairs", "gpu_copy", "gpu_step"),)
+    params = (("gpu_torch", "gpu_cupy", "gpu_jax", "gpu_link", "gpu_step", "gpu_copy", "gpu_pairs"),)
 
     def setup_cache(self) -> Results:
         return common.measure("gpu")

@@ -29,6 +29,9 @@ class Results:
     notes: list[str]  # what was left out and why, and what flatters a figure
     loaders: dict[str, dict[str, float]] = field(default_factory=dict)  # the chart: each loader's rate, warm and cold
 
+    def __add__(self, other: "Results") -> "Results":
+        return Results(self.rows | other.rows, self.notes + other.notes, self.loaders | other.loaders)
+
 
 def in_turn(sides: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
     """Run the sides in turn, so that a disk or a neighbour that changes its pace affects all alike."""

@@ -24,7 +24,7 @@ _WITH_POSITIONS = ("grain-positions", "datatrove-positions", "megatron-positions
 _BOUNDARIES = ["input_ids", "position_ids", "cu_seqlens"]
 
 
-def _write(folder: Path, texts: Sequence[str], size: int) -> None:
+def write_documents(folder: Path, texts: Sequence[str], size: int) -> None:
     """Documents as long as the texts would be in subword tokens, each with an EOS."""
     count = size // 2 // _SOURCES
     tokens = np.resize(np.frombuffer("".join(texts).encode(), np.uint8), count).astype(np.uint16)
@@ -37,7 +37,7 @@ def _write(folder: Path, texts: Sequence[str], size: int) -> None:
 
 def compare(scratch: Path, texts: Sequence[str], size: int, rounds: int) -> Results:
     folder = scratch / "documents"
-    _write(folder, texts, size)
+    write_documents(folder, texts, size)
     backend = "mmap" if uring_problem() else "uring"
     config = Config(
         backend=backend, direct=False, advice="auto", ring_size=RING_BYTES, queue_depth=256, cache_dir=scratch / "cache"

@@ -3,7 +3,7 @@
 import functools
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -68,7 +68,7 @@ class _Group(NamedTuple):
     subject: str
     size: Callable[[Settings], int]  # of its data
     copies: float  # the room that it needs, in multiples of that
-    compare: Callable[[_Bench, int], Results]
+    compare: Callable[[_Bench, int], Results | Iterator[Results]]  # all its rows, or each as it ends
 
 
 def _all(settings: Settings) -> int:
@@ -90,9 +90,11 @@ _ON_LARGE = {
     ),
     "beyond-memory": _Group("data beyond memory", _all, 1, lambda b, _: beyond_memory.compare(b.large)),
     "frameworks": _Group("torch and the wait", _all, 1, lambda b, _: frameworks.compare(b.large, b.rounds)),
-    "gpu": _Group("the way to the GPU", _all, 1, lambda b, _: gpu.compare(b.large, b.rounds)),
 }
 _GROUPS = _ON_LARGE | {
+    "gpu": _Group(
+        "the way to the GPU", _part(gpu.MAX_BYTES), 1, lambda b, n: gpu.compare(lambda: b.shards(n), b.rounds)
+    ),
     "warm": _Group("warm reads", _part(cached.MAX_BYTES), 1, lambda b, n: cached.compare(b.shards(n), b.rounds)),
     "peers": _Group(
         "every loader that is installed",
@@ -128,7 +130,8 @@ _GROUPS = _ON_LARGE | {
 GROUPS = tuple(_GROUPS)
 
 
-def run(settings: Settings, names: tuple[str, ...], announce: Callable[[str], None]) -> Results:
+def run(settings: Settings, names: tuple[str, ...], announce: Callable[[str], None]) -> Iterator[Results]:
+    """The results in parts, as they are measured."""
     groups = {name: group for name, group in _GROUPS.items() if name in names}
     needed = max(group.size(settings) * group.copies for group in groups.values())
     with trying_to(f"write to {settings.folder}"):
@@ -138,7 +141,6 @@ def run(settings: Settings, names: tuple[str, ...], announce: Callable[[str], No
                 "Pass another --dir, or --quick."
             )
         scratch = tempfile.TemporaryDirectory(prefix=".plast-uring-bench-", dir=settings.folder)
-    results = Results({}, [])
     with scratch as folder:
         bench = _Bench(settings, Path(folder).absolute())
         for name, group in groups.items():
@@ -146,7 +148,6 @@ def run(settings: Settings, names: tuple[str, ...], announce: Callable[[str], No
             if name not in _ON_LARGE:
                 shutil.rmtree(bench.large_folder, ignore_errors=True)
             bench.folder.mkdir()
-            part = group.compare(bench, group.size(settings))
+            parts = group.compare(bench, group.size(settings))
+            yield from [parts] if isinstance(parts, Results) else parts
             shutil.rmtree(bench.folder)
-            results = Results(results.rows | part.rows, results.notes + part.notes, results.loaders | part.loaders)
-    return results

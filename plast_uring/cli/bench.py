@@ -42,22 +42,30 @@ def run(args: argparse.Namespace) -> None:
         if not args.chart.endswith((".svg", ".png", ".pdf")) or not os.path.isdir(folder):
             raise ArgumentError(f"--chart must name an .svg, .png or .pdf file in a folder that exists: {args.chart}")
         groups, figure = (*groups, "peers"), chart.new_figure()
-    results = suite.run(settings, groups, lambda text: print(printable(text), file=sys.stderr))
-    _show(results, args.json)
+    results = Results({}, [])
+    for part in suite.run(settings, groups, lambda text: print(printable(text), file=sys.stderr)):
+        if part.rows and not args.json:
+            _show_rows(part, heading=not results.rows)
+        results += part
+    _show_the_rest(results, args.json)
     if figure is not None:
         chart.draw(figure, results.loaders, args.chart)
 
 
-def _show(results: Results, as_json: bool) -> None:
+def _show_rows(results: Results, *, heading: bool) -> None:
+    if heading:
+        print(f"{'Job':<30}{'Ours':>9} {'':<12}{'Baseline':<20}{'':>9}{'Ratio':>9}  Target")
+    for row in results.rows.values():
+        target = f"{row.target:g}x or {'less' if row.at_most else 'more'}"
+        figures = f"{row.ours:9.2f} {row.unit:<12}{row.baseline_name:<20}{row.baseline:9.2f}{row.ratio:8.2f}x"
+        print(f"{row.job:<30}{figures}  {target}", flush=True)
+
+
+def _show_the_rest(results: Results, as_json: bool) -> None:
     if as_json:
         rows = {key: dataclasses.asdict(row) | {"ratio": row.ratio} for key, row in results.rows.items()}
         print(json.dumps({"rows": rows, "loaders": results.loaders, "notes": results.notes}))
         return
-    print(f"{'Job':<30}{'Ours':>9} {'':<12}{'Baseline':<20}{'':>9}{'Ratio':>9}  Target")
-    for row in results.rows.values():
-        target = f"{row.target:g}x or {'less' if row.at_most else 'more'}"
-        figures = f"{row.ours:9.2f} {row.unit:<12}{row.baseline_name:<20}{row.baseline:9.2f}{row.ratio:8.2f}x"
-        print(f"{row.job:<30}{figures}  {target}")
     for state, rates in results.loaders.items():
         figures = ", ".join(f"{name}: {rates[name]:.1f}" for name in sorted(rates, key=lambda name: -rates[name]))
         print(f"Every loader, {state}, in {UNIT}. {figures}")

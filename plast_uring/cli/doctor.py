@@ -82,11 +82,10 @@ def _memlock() -> Finding:
 
 
 def _cupy() -> Finding:
-    try:
-        cupy = cuda.load_cupy()
-    except PlastError as error:
-        return Finding(False, f"{error} Batches on the CPU do not need it.")
-    return Finding(True, f"{cupy.__version__}, with {cupy.cuda.runtime.getDeviceCount()} GPU(s)")
+    if problem := cuda.gpu_problem():
+        return Finding(False, f"{problem} Batches on the CPU do not need it.")
+    cupy = cuda.load_cupy()
+    return Finding(True, f"{cupy.__version__}, with NVRTC and {cupy.cuda.runtime.getDeviceCount()} GPU(s)")
 
 
 def _tokenizers() -> Finding:
