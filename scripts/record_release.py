@@ -5,6 +5,8 @@ Run it once for each release, in an environment with torch, and commit the folde
 
 import argparse
 import contextlib
+import csv
+import hashlib
 import inspect
 import itertools
 import json
@@ -36,12 +38,23 @@ CASES: dict[str, dict[str, Any]] = {  # the data, as `open_data` names it, and t
     "parquet": {"data": "table"},
     "mixture": {"data": "mixture", "seed": 4},
     "text": {"data": "text", "seed": 5},
+    "text-parquet": {"data": "text-parquet", "seed": 6, "seq_len": 24},
+    "text-parquet-in-order": {"data": "text-parquet", "shuffle": False, "seq_len": 24},
+    "mixture-block": {"data": "mixture", "shuffle": "block", "seed": 7, "block_samples": 3},
+    "mixture-block-by-default": {"data": "mixture", "shuffle": "block"},
+    "split": {"data": "split", "seed": 8},
+    "split-best-fit": {"data": "split", "packing": "best_fit", "seed": 9},
 }
+LONG_INPUTS = ("parquet", "arrow", "csv", "utf-16-lines", "utf-16-jsonl", "utf-8-mark-jsonl", "json-array")
 
 
 def open_data(folder: Path, name: str) -> Any:
     if name == "text":
         return pu.TextStream(folder / "corpus", tokenizer=folder / "tokens/tokenizer.json", eos="</s>")
+    if name == "text-parquet":
+        return pu.TextStream(folder / "long", tokenizer="bytes")
+    if name == "split":
+        return pu.open_dataset(folder / "tokens").split(0.2, 0.5, 0.3)[1]
     if name == "mixture":
         sources = {"ours": pu.open_dataset(folder / "tokens").split(1, 3)[0], "table": folder / "table"}
         return pu.Mixture(sources, [(0, {"ours": 2, "table": 1}), (50, {"ours": 1, "table": 1})])
@@ -79,6 +92,50 @@ def write_data(folder: Path, scratch: Path) -> None:
         pq.write_table(pa.table({"input_ids": rows}), folder / "table" / f"part-{part}.parquet", row_group_size=10)
     if cli.main(["index", str(folder / "table")]):
         sys.exit(1)
+
+
+def long_texts() -> list[str]:
+    """3.4 MB that compress well. A file of them is cut into several pieces, and those cuts fix shards and orders."""
+    return [f"{number} " + 'naïve "text", 語 ' * (1 + number * number % 251) + "end" for number in range(1400)]
+
+
+def write_long_parquet(folder: Path) -> None:
+    """These are kept, since the cuts follow the sizes in their footers, and those depend on the writer."""
+    (folder / "long").mkdir()
+    table = pa.table({"id": range(1400), "text": long_texts()})
+    for name, rows in (("one-group", 1400), ("small-groups", 90)):
+        path = folder / "long" / f"{name}.parquet"
+        pq.write_table(table, path, row_group_size=rows, compression="zstd", use_dictionary=False)
+
+
+def long_shards(folder: Path, kind: str, scratch: Path) -> dict[str, str]:
+    """The SHA-256 of each file of the shards that the long texts give in this form."""
+    texts, source, options = long_texts(), scratch / f"long.{kind.rpartition('-')[2]}", {}
+    lines = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
+    if kind == "parquet":
+        source = folder / "long"
+    elif kind == "arrow":
+        with pa.ipc.new_stream(source, pa.schema({"text": pa.string()})) as writer:
+            writer.write_table(pa.table({"text": texts}), max_chunksize=150)
+    elif kind == "csv":
+        with source.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([("id", "text"), *enumerate(texts)])
+    elif kind == "utf-16-lines":
+        source, options = scratch / "long.txt", {"document_per": "line"}
+        source.write_text("\r\n".join(texts), "utf-16")
+    elif kind == "json-array":
+        (source := scratch / "long.json").write_text(json.dumps([{"text": text} for text in texts], indent=1))
+    else:
+        source.write_text(lines, "utf-16" if kind == "utf-16-jsonl" else "utf-8-sig")
+    pu.pretokenize(source, scratch / kind, tokenizer="bytes", progress=False, **options)
+    shards = sorted(path for path in (scratch / kind).glob("shard_*") if path.suffix in (".bin", ".idx"))
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in shards}
+
+
+def write_long(folder: Path, scratch: Path) -> None:
+    write_long_parquet(folder)
+    shards = {kind: long_shards(folder, kind, scratch) for kind in LONG_INPUTS}
+    (folder / "long-shards.json").write_text(json.dumps(shards, indent=1) + "\n")
 
 
 def write_case(folder: Path, name: str) -> None:
@@ -171,6 +228,7 @@ def main() -> None:
         folder = Path(scratch, "release")
         (folder / "cases").mkdir(parents=True)
         write_data(folder, Path(scratch))
+        write_long(folder, Path(scratch))
         for name in CASES:
             write_case(folder, name)
         (folder / "surface.txt").write_text("".join(f"{fact}\n" for fact in sorted(surface(folder))))

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 import record_release as release
-from helpers import contents, needs, raises
+from helpers import contents, needs, raises, texts_of
 
 import plast_uring as pu
 from plast_uring.cli import main
@@ -55,6 +55,14 @@ def test_the_same_text_gives_the_same_shards(folder, tmp_path):
     release.tokenize(folder, tmp_path, folder / "tokens/tokenizer.json")
     new, old = ({path.name: path.read_bytes() for path in at.glob("shard_*")} for at in (tmp_path, folder / "tokens"))
     assert new == old and len(old) > 2
+
+
+@each_release
+@pytest.mark.parametrize("kind", release.LONG_INPUTS)
+def test_long_files_are_cut_into_the_same_shards(folder, kind, tmp_path):
+    recorded = json.loads((folder / "long-shards.json").read_text())[kind]
+    assert release.long_shards(folder, kind, tmp_path) == recorded and len(recorded) > 2
+    assert texts_of(pu.open_dataset(tmp_path / kind)) == release.long_texts() * (1 + (kind == "parquet"))
 
 
 @each_case
