@@ -47,6 +47,7 @@ run tests/simulation.py loader 0 150
 # --capture=sys, or what a sanitizer prints as it ends the process would be lost.
 run -m pytest --quiet --capture=sys -p no:cacheprovider --basetemp="$scratch/tmp" \
     tests/test_engine.py \
+    tests/test_auto_backend.py \
     tests/test_faults.py::test_a_file_that_shrinks_gives_an_error_and_no_wrong_batch \
     tests/test_faults.py::test_an_id_is_never_wrapped \
     tests/test_kernel.py::test_the_kernel_writes_the_oracles_fields \

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..errors import StorageError, trying_to
 from . import (
+    auto_backend,
     beyond_memory,
     cached,
     data,
@@ -96,6 +97,12 @@ _GROUPS = _ON_LARGE | {
         "the way to the GPU", _part(gpu.MAX_BYTES), 1, lambda b, n: gpu.compare(lambda: b.shards(n), b.rounds)
     ),
     "warm": _Group("warm reads", _part(cached.MAX_BYTES), 1, lambda b, n: cached.compare(b.shards(n), b.rounds)),
+    "auto": _Group(
+        "the choice of backend",
+        _part(auto_backend.MAX_BYTES),
+        1,
+        lambda b, n: auto_backend.compare(b.shards(n), b.rounds),
+    ),
     "peers": _Group(
         "every loader that is installed",
         lambda settings: min(settings.data_bytes * 2 // 3, peers.COLD_BYTES),
