@@ -11,6 +11,7 @@ from . import arguments
 from .errors import ArgumentError, trying_to
 
 DEFAULT_RING_BYTES = 64 * 2**20
+_MAX_READERS = 64
 _PREFIX = "PLAST_URING_"
 _SWITCH = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
@@ -36,6 +37,14 @@ def _count(low: int, high: int) -> Callable[[str, Any], int]:
     return check
 
 
+def _readers(name: str, value: Any) -> int | str:
+    if value == "auto":
+        return "auto"
+    if isinstance(value, str) and not value.isdecimal():
+        raise ArgumentError(f"{name} must be 'auto' or a number from 1 to {_MAX_READERS}, not {value!r}")
+    return _count(1, _MAX_READERS)(name, value)
+
+
 def _seconds(name: str, value: Any) -> float:
     with contextlib.suppress(TypeError, ValueError):
         if not isinstance(value, bool) and 0 < float(value) <= 86400:
@@ -50,6 +59,7 @@ _SETTINGS: dict[str, tuple[Callable[[str, Any], Any], Any]] = {
     "advice": (lambda name, value: arguments.choice(name, value, ("auto", "sequential", "random", "none")), "auto"),
     "ring_size": (arguments.size, DEFAULT_RING_BYTES),
     "queue_depth": (_count(1, 4096), 256),
+    "readers": (_readers, "auto"),
     "cache_dir": (_cache_dir, None),
     "cache_size": (arguments.size, "32GiB"),
     "fetch_size": (lambda name, value: value if value == "auto" else arguments.size(name, value, 4096), "auto"),
@@ -73,7 +83,9 @@ class Config:
         advice: The read-ahead hint for the kernel: "auto", "sequential", "random" or "none".
         ring_size: Memory for reading ahead, in bytes or as text; "64MiB" by default. It grows for remote shards and,
             unless it is below the default, up to 8 times for a block shuffle.
-        queue_depth: Reads in flight; 256 by default.
+        queue_depth: Reads in flight for each reader; 256 by default.
+        readers: Threads that read ahead, from 1 to 64. "auto" is one, and more only while the caller has to wait and
+            cores are free. Remote and compressed shards always have one.
         cache_dir: The folder for what is derived from datasets; `~/.cache/plast_uring` by default.
         cache_size: The limit on what that folder holds, in bytes or as text; "32GiB" by default.
         fetch_size: The size of a block of remote shards. "auto" follows the blocks of the shuffle.
@@ -89,6 +101,7 @@ class Config:
     advice: str
     ring_size: int
     queue_depth: int
+    readers: int | str
     cache_dir: str
     cache_size: int
     fetch_size: int | str
@@ -105,6 +118,7 @@ class Config:
         advice: str | None = None,
         ring_size: int | str | None = None,
         queue_depth: int | None = None,
+        readers: int | str | None = None,
         cache_dir: arguments.PathLike | None = None,
         cache_size: int | str | None = None,
         fetch_size: int | str | None = None,

@@ -40,7 +40,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 class Loader:
-    """Batches of tokens, read ahead by one background thread. docs/loading.md has the details.
+    """Batches of tokens, read ahead in the background. docs/loading.md has the details.
 
     One `for` loop runs to the end of the epoch, and the next loop is the next epoch. A loop that is left early is
     continued by the next one. Batches belong to the caller, and are never overwritten.
@@ -165,7 +165,9 @@ class Loader:
         views &= mixture is None and not self._output.needs_documents
         views &= framework == "numpy"  # torch would let a read-only mapping be written, and JAX refuses one
         self._reader, self._backend = wire(samples, self._schedule, self._output, target, config, views=views)
-        self._counters = Counters()  # of the background thread
+        # Blocks are fetched and decoded by threads of their own, within limits that each further reader would multiply.
+        self._readers = config.readers if all(dataset._layout.in_place for dataset in datasets) else 1
+        self._counters: list[Counters] = []  # one for each reader
         self._own_counters = Counters()  # of batch_at
         self._handed_out = 0
         self._waited_s = 0.0
@@ -230,7 +232,8 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Totals so far. `reads`, `direct_reads`, `bytes` and `submit_calls` include what was read ahead."""
-        counts = dict(zip(Counters.NAMES, (self._counters.values + self._own_counters.values).tolist(), strict=True))
+        values = np.sum([counters.values for counters in (self._own_counters, *self._counters)], axis=0)
+        counts = dict(zip(Counters.NAMES, values.tolist(), strict=True))
         totals = {"backend": self.backend, "batches": self._handed_out, "wait_seconds": self._waited_s, **counts}
         if isinstance(self._schedule, MixedSchedule):
             samples, drawn = self._samples, self._schedule.blend.drawn(self._cursor.position)
@@ -241,7 +244,7 @@ class Loader:
         return totals
 
     def close(self) -> None:
-        """Release the thread, the files and the ring. Batches stay valid, and `state_dict` and `stats` still work."""
+        """Release the threads, the files and the ring. Batches stay valid, and `state_dict` and `stats` still work."""
         self._closed = True
         self._pipeline.stop()  # before the lock: another thread may hold it while it waits for a batch
         if self._pid == _process_id:
@@ -269,7 +272,7 @@ class Loader:
         weakref.finalize(self, self._pipeline.end)
 
     def _new_pipeline(self) -> Any:
-        return Pipeline(self._reader, self._backend, self._counters, self._output, self._target)
+        return Pipeline(self._reader, self._backend, self._counters, self._output, self._target, self._readers)
 
     def _locked(self) -> threading.RLock:
         if self._closed:

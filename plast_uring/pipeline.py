@@ -1,5 +1,6 @@
-"""What a loader holds in one process: the ring, the way to the device, and the thread that fills them."""
+"""What a loader holds in one process: the ring, the way to the device, and the threads that fill them."""
 
+import errno
 import threading
 
 from .deliver import Batches, Delivery, GpuDelivery, Output, Target, table_bytes
@@ -16,11 +17,12 @@ _CLOSE_TIMEOUT_S = 5.0  # past this a hung disk keeps its thread and the ring, a
 class BasePipeline:
     """Allocates once, at the first batch. It holds no reference to its loader, whose end closes it."""
 
-    def __init__(self, output: Output, target: Target, ring_size: int, row_bytes: int) -> None:
+    def __init__(self, output: Output, target: Target, ring_size: int, row_bytes: int, readers: int | str = 1) -> None:
         self._output = output
         self._target = target
         self._ring_size = ring_size
         self._row_bytes = row_bytes
+        self._readers = readers
         self._memory: tuple[Delivery, Ring] | None = None
         self._prefetch: ReadAhead | None = None
         self._ended = False
@@ -70,7 +72,8 @@ class BasePipeline:
             # The tables come on top, so that as many tokens are read ahead. Little of their room is ever used.
             table = table_bytes(self._output, schedule.batch_size)
             size, batch_bytes = size + size * min(table, 2 * batch_bytes) // batch_bytes, batch_bytes + table
-        return delivery, Ring(size, batch_bytes, delivery.allocate)
+        readers = self._readers if isinstance(self._readers, int) else 1  # those of "auto" make do with the ring
+        return delivery, Ring(size, batch_bytes, delivery.allocate, readers)
 
 
 class Pipeline(BasePipeline):
@@ -78,8 +81,16 @@ class Pipeline(BasePipeline):
 
     _prefetch: Prefetch | None
 
-    def __init__(self, reader: Reader, backend: Backend, counters: Counters, output: Output, target: Target) -> None:
-        super().__init__(output, target, backend.ring_size, reader.row_bytes)
+    def __init__(
+        self,
+        reader: Reader,
+        backend: Backend,
+        counters: list[Counters],
+        output: Output,
+        target: Target,
+        readers: int | str,
+    ) -> None:
+        super().__init__(output, target, backend.ring_size, reader.row_bytes, readers)
         self._reader = reader
         self._backend = backend
         self._counters = counters
@@ -88,9 +99,18 @@ class Pipeline(BasePipeline):
         """The next step, as `Prefetch.take` gives it. After `stop`, reading starts again at the cursor."""
         if self._prefetch is None or self._prefetch.stopped or self._prefetch.only_epoch not in (None, cursor.epoch):
             delivery, ring = self._idle_memory(schedule)
-            reader, ahead = self._reader.for_one_thread(), self._steps_ahead(schedule)
-            self._prefetch = Prefetch(reader, self._backend, ring, delivery, self._counters, schedule, cursor, ahead)
-        return self._prefetch.take()
+            ahead = self._steps_ahead(schedule)
+            self._prefetch = Prefetch(
+                self._reader, self._backend, ring, delivery, self._counters, schedule, cursor, ahead, self._readers
+            )
+        try:
+            return self._prefetch.take()
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE) or not self._prefetch.had_several_readers:
+                raise
+        self._readers = 1  # they took the last descriptors from one another, and one alone makes do with fewer
+        self.stop()
+        return self.take(schedule, cursor)
 
     def one_step(self, schedule: Schedule, cursor: Cursor, counters: Counters) -> list[object]:
         """The fields of a step, read in the calling thread and through a ring of its own."""

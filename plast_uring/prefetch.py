@@ -1,4 +1,4 @@
-"""The background thread that keeps the ring full."""
+"""The background threads that keep the ring full."""
 
 import collections
 import functools
@@ -6,20 +6,26 @@ import os
 import queue
 import threading
 import time
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .deliver import Batches, Delivery
 from .engine import Backend, Counters, Engine, Ring
-from .errors import ArgumentError
+from .engine.ring import MAX_SLOTS
+from .errors import ArgumentError, PlastError
 from .order import Cursor, Schedule
 from .reader import Chunk, Reader
+from .reader_count import ReaderCount
 
 _MAX_CHUNK_ROWS = 16384  # bounds the memory for plans where rows are tiny
-_MAX_TURN_ROWS = 2**17  # the same, where a chunk is one turn of a block shuffle
+_MAX_TURN_ROWS = 2**17  # the same, where a chunk is one turn of a block shuffle, or is made of views
+_VIEW_RINGS = 4  # a chunk of views spans so many times `ring_size`
 _GROWTH = 4  # chunks start at one step, so that the first batch comes at once, and grow by this factor
 _SLOW_STEP_S = 0.001  # a consumer that is faster than this makes its batches sooner than it could be handed them
+
+_Outcome = tuple[Chunk, Batches] | BaseException
 
 
 def steps_read_together(schedule: Schedule) -> int:
@@ -27,18 +33,23 @@ def steps_read_together(schedule: Schedule) -> int:
     return schedule.steps_per_turn if schedule.steps_per_turn * schedule.batch_size <= _MAX_TURN_ROWS else 1
 
 
-class ReadAhead:
-    """A thread that fills slots with steps, until it is stopped or fails. A subclass says how, in `_work`.
+def _is_read(chunk: Chunk | Exception) -> bool:
+    """Whether the engine has work to do for it."""
+    return isinstance(chunk, Chunk) and not chunk.rows.is_view
 
-    Slots go round between two queues. The thread holds no reference to the loader, so dropping that stops it. While
-    the consumer takes its time, the thread also makes up to `steps_ahead` batches for it.
+
+class ReadAhead:
+    """A thread that fills slots with steps, until it is stopped or fails. A subclass says how, and may add threads.
+
+    Slots go round between two queues. No thread holds a reference to the loader, so dropping that stops them. While
+    the consumer takes its time, they also make up to `steps_ahead` batches for it.
     """
 
     def __init__(self, delivery: Delivery, slots: list[NDArray[np.uint8]], steps_ahead: int) -> None:
         self._delivery = delivery
         # A SimpleQueue may be used from a finalizer, and Ctrl-C gets through while it waits.
         self._free: queue.SimpleQueue[NDArray[np.uint8] | int | None] = queue.SimpleQueue()  # or steps to make
-        self._filled: queue.SimpleQueue[tuple[Chunk, Batches] | BaseException] = queue.SimpleQueue()
+        self._filled: queue.SimpleQueue[_Outcome] = queue.SimpleQueue()
         for slot in slots:
             self._free.put(slot)
         self._current: tuple[Chunk, Batches] | None = None
@@ -46,11 +57,12 @@ class ReadAhead:
         self._steps_ahead = steps_ahead
         self._slow_steps = 0
         self._last_taken = 0.0
-        self._sent: collections.deque[tuple[NDArray[np.uint8], Batches]] = collections.deque()
+        self._waited_s = 0.0
+        self._sent: dict[int, Batches] = {}  # by the id of the slot, oldest first
         self._pid = os.getpid()
         self.stopped = False
-        self._thread = threading.Thread(target=self._run, args=(slots,), name="plast_uring reader", daemon=True)
-        self._thread.start()
+        self._threads: dict[int, threading.Thread] = {}
+        self._start_thread(0, functools.partial(self._begin, slots))
 
     def take(self) -> tuple[Batches, int, float]:
         """The batches with the next step, its number there, and the seconds waited. Use them before the next call."""
@@ -69,7 +81,8 @@ class ReadAhead:
                 self._free.put(chunk.slot)
             started = time.perf_counter()
             item = self._filled.get()
-            waited += time.perf_counter() - started
+            seconds = time.perf_counter() - started
+            waited, self._waited_s = waited + seconds, self._waited_s + seconds
             if isinstance(item, BaseException):
                 raise item
             self._current, self._step = item, 0
@@ -79,7 +92,7 @@ class ReadAhead:
         return self._current[1], self._step - 1, waited
 
     def stop(self) -> None:
-        """Tell the thread to drain its reads and end. Safe from any thread, and to repeat."""
+        """Tell the threads to drain their reads and end. Safe from any thread, and to repeat."""
         if self._pid == os.getpid():
             self.stopped = True
             self._interrupt()
@@ -89,18 +102,39 @@ class ReadAhead:
     def join(self, timeout_s: float | None = None) -> bool:
         """Stop, and wait until the ring is no longer written to. Returns whether that is so."""
         self.stop()
-        if self._pid == os.getpid() and threading.current_thread() is not self._thread:
-            self._thread.join(timeout_s)
-        return not self._thread.is_alive()
+        if self._pid == os.getpid() and threading.current_thread() not in list(self._threads.values()):
+            deadline = None if timeout_s is None else time.monotonic() + timeout_s
+            for thread in self._each_thread():
+                thread.join(None if deadline is None else deadline - time.monotonic())
+        return not any(thread.is_alive() for thread in self._each_thread())
 
-    def _run(self, slots: list[NDArray[np.uint8]]) -> None:
+    def _each_thread(self) -> Iterator[threading.Thread]:
+        """The first starts the others, so they are all known only once it has ended."""
+        yield self._threads[0]
+        yield from list(self._threads.values())[1:]
+
+    def _start_thread(self, number: int, work: Callable[[], None]) -> None:
+        thread = self._threads[number] = threading.Thread(
+            target=self._run, args=(work,), name="plast_uring reader", daemon=True
+        )
         try:
-            self._delivery.adopt(slots)
-            self._work()
+            thread.start()
+        except RuntimeError:
+            del self._threads[number]
+            raise
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
         except BaseException as error:
             self._filled.put(error)
         finally:
-            self._sent.clear()
+            if self.stopped:
+                self._sent.clear()
+
+    def _begin(self, slots: list[NDArray[np.uint8]]) -> None:
+        self._delivery.adopt(slots)
+        self._work()
 
     def _work(self) -> None:
         raise NotImplementedError
@@ -110,24 +144,37 @@ class ReadAhead:
 
     def _free_slot(self, *, wait: bool = True) -> NDArray[np.uint8] | None:
         """A slot that may be written; batches are made meanwhile. None once stopped, or where it must not wait."""
-        while (wait or not self._free.empty()) and (slot := self._free.get()) is not None and not self.stopped:
+        while not self.stopped:
+            try:
+                slot = self._free.get(wait)
+            except queue.Empty:
+                return None
             if isinstance(slot, int):
-                for _, batches in self._sent:
+                for batches in list(self._sent.values()):
                     slot = slot and batches.make_ahead(slot)
-                continue
-            if self._sent and self._sent[0][0] is slot:
-                self._sent.popleft()
-            self._delivery.reclaim(slot)
-            return slot
+            elif slot is not None and not self.stopped:
+                self._sent.pop(id(slot), None)
+                self._delivery.reclaim(slot)
+                return slot
+        self._free.put(None)  # which wakes the next thread that waits
         return None
 
     def _send(self, chunk: Chunk) -> None:
-        self._sent.append((chunk.slot, self._delivery.send(chunk.slot, chunk.rows)))
-        self._filled.put((chunk, self._sent[-1][1]))
+        self._hand_over((chunk, self._delivery.send(chunk.slot, chunk.rows)))
+
+    def _hand_over(self, outcome: _Outcome) -> None:
+        if not isinstance(outcome, BaseException):
+            self._sent[id(outcome[0].slot)] = outcome[1]
+        self._filled.put(outcome)
 
 
 class Prefetch(ReadAhead):
-    """Reads tokens ahead from one cursor, on through later epochs."""
+    """Reads tokens ahead from one cursor, on through later epochs.
+
+    Each reader is a thread with an engine of its own. It takes a free slot and claims the next chunk. Where chunks
+    begin does not depend on the readers, and a chunk or its error is handed over only after all earlier ones. So the
+    consumer cannot tell how many readers there are. The first one starts the others.
+    """
 
     def __init__(
         self,
@@ -135,60 +182,129 @@ class Prefetch(ReadAhead):
         backend: Backend,
         ring: Ring,
         delivery: Delivery,
-        counters: Counters,
+        counters: list[Counters],
         schedule: Schedule,
         cursor: Cursor,
         steps_ahead: int,
+        readers: int | str,
     ) -> None:
         self._reader = reader
+        self._backend = backend
+        self._ring = ring
+        self._counters = counters  # by the reader's number. It grows as they come
         self._schedule = schedule
-        self._first = cursor
         # Another epoch may never come, and its blocks would have been fetched for nothing.
         self.only_epoch = cursor.epoch if reader.fetches and not schedule.repeat else None
-        self._open = functools.partial(backend.open, ring, counters, in_order=schedule.in_order)
-        self._engine: Engine | None = None
         together = steps_read_together(schedule)
         self._slot_steps, slots = ring.slots(max(together, _MAX_CHUNK_ROWS // schedule.batch_size), together)
         if reader.makes_views and backend.name == "mmap":  # they take no room, and each chunk stalls the consumer
-            self._slot_steps, slots, steps_ahead = self._slot_steps * len(slots), slots[:3], 0
+            rows = min(_VIEW_RINGS * backend.ring_size // reader.row_bytes, _MAX_TURN_ROWS)
+            self._slot_steps, slots, steps_ahead = max(1, rows // schedule.batch_size), slots[:3], 0
+        self._count = ReaderCount(readers, len(slots), reader.num_files)
+        self._engines: dict[int, Engine] = {}
+        self._busy_s = [0.0] * self._count.most
+        self._lock = threading.Lock()  # for what follows
+        self._cursor = cursor
+        self._chunk_steps = 1
+        self._claimed = self._handed_over = 0  # chunks
+        self._early: dict[int, _Outcome] = {}  # by the chunk's number
         super().__init__(delivery, slots, steps_ahead)
 
+    @property
+    def had_several_readers(self) -> bool:
+        return len(self._threads) > 1
+
     def _interrupt(self) -> None:
-        if (engine := self._engine) is not None:
+        for engine in list(self._engines.values()):
             engine.interrupt()
 
     def _work(self) -> None:
-        self._engine = self._open()
-        try:
-            self._fill(self._engine, self._first)
-        finally:
-            self._engine.close()
-            self._engine = None
+        self._reader.share_open_files(self._count.wanted)
+        self._read(0, self._open(0, self._ring), self._reader.for_one_thread())
 
-    def _fill(self, engine: Engine, cursor: Cursor) -> None:
+    def _work_beside(self, number: int) -> None:
+        try:
+            engine = self._open(number, self._ring.with_own_staging())
+        except PlastError:  # the others do its work
+            self._count.limit(number)
+        else:
+            self._read(number, engine, self._reader.for_one_thread(self._count.most))
+
+    def _open(self, number: int, ring: Ring) -> Engine:
+        with self._lock:
+            self._counters.extend(Counters() for _ in range(len(self._counters), number + 1))
+        return self._backend.open(ring, self._counters[number], in_order=self._schedule.in_order)
+
+    def _read(self, number: int, engine: Engine, reader: Reader) -> None:
+        self._engines[number] = engine
+        started: collections.deque[tuple[int, Chunk | Exception]] = collections.deque()
+        depth, good = 0, True
+        try:
+            while good and (started or number < self._count.wanted) and not self.stopped:
+                slot = None if started else self._free_slot()
+                began = time.perf_counter()
+                if slot is not None:
+                    started += self._start(engine, reader, slot)
+                # A lone reader has more chunks behind the one that is awaited, which keeps the disk's queue full.
+                while number == 0 and self._count.wanted == 1 and 0 < len(started) < depth and _is_read(started[-1][1]):
+                    if (slot := self._free_slot(wait=False)) is None:
+                        break
+                    started += self._start(engine, reader, slot)
+                if started:
+                    good = self._finish(engine, reader, *started.popleft())
+                    depth = min(depth * _GROWTH, MAX_SLOTS) if depth else 1
+                self._busy_s[number] += time.perf_counter() - began
+                if number == 0:
+                    self._start_readers()
+        finally:
+            del self._engines[number]
+            engine.close()
+
+    def _start(self, engine: Engine, reader: Reader, slot: NDArray[np.uint8]) -> list[tuple[int, Chunk | Exception]]:
+        """Claim the next chunk, if there is one, and ask the engine for it. It comes with its number."""
         schedule = self._schedule
-        started: collections.deque[Chunk] = collections.deque()
-        limit = 1
-        while not self.stopped:
-            # More chunks stand behind the one that is awaited, which keeps the disk's queue full across them.
-            while not started or len(started) < limit // _GROWTH:
-                if (slot := self._free_slot(wait=not started)) is None:
-                    if self.stopped:
-                        return
-                    break
-                if self.only_epoch is not None and (cursor.epoch != self.only_epoch or not schedule.steps_left(cursor)):
-                    continue
-                cursor = schedule.next_step(cursor)
-                # Chunks end on multiples of the slot's steps, where the blocks of a block shuffle end too.
-                to_boundary = self._slot_steps - cursor.position // schedule.stride % self._slot_steps
-                steps = min(limit, to_boundary, schedule.steps_left(cursor))
-                started.append(self._reader.start(engine, schedule, cursor, steps, slot))
-                cursor = schedule.advance(cursor, len(started[-1].rows.tokens))
-                if started[-1].rows.is_view:  # nothing to overlap, and a failure in the next must not overtake it
-                    break
-            chunk, limit = started.popleft(), min(limit * _GROWTH, _MAX_TURN_ROWS)
-            if not self._reader.finish(engine, chunk, self._delivery):
-                return
-            self._send(chunk)
-            if chunk.error is not None:
-                return
+        with self._lock:
+            cursor = schedule.next_step(self._cursor)
+            if self.only_epoch not in (None, cursor.epoch):
+                return []
+            # Chunks end on multiples of the slot's steps, where the blocks of a block shuffle end too.
+            to_boundary = self._slot_steps - cursor.position // schedule.stride % self._slot_steps
+            steps = min(self._chunk_steps, to_boundary, schedule.steps_left(cursor))
+            steps = reader.steps_in_chunk(engine, schedule, cursor, steps)
+            self._cursor = schedule.advance(cursor, steps)
+            self._chunk_steps = min(self._chunk_steps * _GROWTH, self._slot_steps)
+            number, self._claimed = self._claimed, self._claimed + 1
+        try:
+            return [(number, reader.start(engine, schedule, cursor, steps, slot))]
+        except Exception as error:
+            return [(number, error)]
+
+    def _finish(self, engine: Engine, reader: Reader, number: int, chunk: Chunk | Exception) -> bool:
+        """Hand over the chunk, or what went wrong with it, in its turn. Returns whether there is reason to read on."""
+        outcome: _Outcome
+        try:
+            if isinstance(chunk, Exception):
+                raise chunk
+            if not reader.finish(engine, chunk, self._delivery):
+                return False
+            outcome, good = (chunk, self._delivery.send(chunk.slot, chunk.rows)), chunk.error is None
+        except Exception as error:
+            outcome, good = error, False
+        with self._lock:
+            self._early[number] = outcome
+            while self._handed_over in self._early:
+                self._hand_over(self._early.pop(self._handed_over))
+                self._handed_over += 1
+        return good
+
+    def _start_readers(self) -> None:
+        """Those that are wanted and missing. One that is no longer wanted ends by itself, after its next chunk."""
+        self._count.review(self._waited_s, sum(self._busy_s))
+        self._reader.share_open_files(max(self._count.wanted, len(self._engines)))
+        for number in range(1, self._count.wanted):
+            if not (self.stopped or (number in self._threads and self._threads[number].is_alive())):
+                try:
+                    self._start_thread(number, functools.partial(self._work_beside, number))
+                except RuntimeError:  # the system allows no more threads
+                    self._count.limit(number)
+                    return

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,15 @@ class Chunk:
                 return
 
 
+class _Run(NamedTuple):
+    """Steps in stored order, counted in tokens."""
+
+    start: int
+    batch_tokens: int
+    step_tokens: int  # from the start of one batch to that of the next
+    steps: int
+
+
 class Reader:
     """Each thread that reads takes a copy from `for_one_thread`."""
 
@@ -49,21 +58,31 @@ class Reader:
         self.makes_views = views
         self.fetches = any(dataset._layout.is_remote for dataset in samples.datasets)
         self.row_bytes = samples.row_bytes
+        self.num_files = len(storage.files.paths)
         largest = int(np.iinfo(output.dtype).max)
         self._widths = np.array([dataset.dtype.itemsize for dataset in samples.datasets], np.int64)
         self._highest = np.array([min(dataset._highest_id, largest) for dataset in samples.datasets], np.uint64)
 
-    def for_one_thread(self) -> Self:
+    def for_one_thread(self, among: int = 1) -> Self:
         own = copy.copy(self)
-        own._samples = self._samples.for_one_thread()
+        own._samples = self._samples.for_one_thread(among)
         return own
 
-    def start(self, engine: Engine, schedule: Schedule, cursor: Cursor, steps: int, slot: NDArray[np.uint8]) -> Chunk:
-        """Ask the engine for up to `steps` steps. Chunks must be finished in the order they were started."""
+    def share_open_files(self, readers: int) -> None:
+        self._storage.files.readers[0] = readers
+
+    def steps_in_chunk(self, engine: Engine, schedule: Schedule, cursor: Cursor, steps: int) -> int:
+        """How many of the steps `start` can take. One that crosses the end of a shard or of the data is no view."""
         if self.makes_views and isinstance(engine, MmapEngine):
-            if chunk := self._view(engine, schedule, cursor, steps, slot):
-                return chunk
-            steps = 1  # only this batch crosses the end of a shard or of the data
+            return max(1, min(steps, self._viewable(schedule, cursor).steps))
+        return steps
+
+    def start(self, engine: Engine, schedule: Schedule, cursor: Cursor, steps: int, slot: NDArray[np.uint8]) -> Chunk:
+        """Ask the engine for steps. Its chunks must be finished in the order they were started."""
+        if self.makes_views and isinstance(engine, MmapEngine):
+            run = self._viewable(schedule, cursor)
+            if steps <= run.steps:
+                return self._view(engine, run._replace(steps=steps), *schedule.draw(cursor, steps), slot)
         source_ids, sample_ids = schedule.draw(cursor, steps)
         spans, filled, segments = self._samples.place(source_ids, sample_ids)
         skipped, row_stride = 0, self._output.row_tokens
@@ -85,7 +104,7 @@ class Reader:
             settle(rows.tokens, rows.source_ids, chunk.filled, self._widths)
         chunk.good_steps = len(rows.tokens)
         rows.check = IdCheck(self._highest[rows.source_ids], self._bad_token)
-        if rows.is_view or not delivery.checks_ids:
+        if not delivery.checks_ids:
             chunk.good_steps = Writer(rows, self._output.seq_len).good_steps()
             if chunk.good_steps < len(rows.tokens):
                 chunk.error = self._bad_token(rows, chunk.good_steps)
@@ -106,24 +125,28 @@ class Reader:
         value = int(stored.astype(dataset.dtype))
         return dataset._bad_token(int(token - self._samples.first_tokens[source]), value, self._output.dtype)
 
-    def _view(
-        self, engine: MmapEngine, schedule: Schedule, cursor: Cursor, steps: int, slot: NDArray[np.uint8]
-    ) -> Chunk | None:
-        """As many of the steps, in stored order, as lie wholly in one shard."""
+    def _viewable(self, schedule: Schedule, cursor: Cursor) -> _Run:
+        """The steps from the cursor on that lie wholly in one shard. There may be none."""
         seq_len, batch_size = self._output.seq_len, schedule.batch_size
         first_sample = cursor.position + schedule.rank * batch_size
-        steps = min(steps, (schedule.num_samples - first_sample - batch_size) // schedule.stride + 1)
-        if steps < 1:
-            return None
         start = int(self._samples.first_tokens[0]) + first_sample * seq_len
         batch_tokens = (batch_size - 1) * seq_len + self._output.row_tokens
         step_tokens = schedule.stride * seq_len
-        steps = min(steps, (self._storage.viewable(start) - batch_tokens) // step_tokens + 1)
-        if steps < 1:
-            return None
-        mapped = self._storage.view(engine, start, batch_tokens, step_tokens, steps)
-        source_ids, sample_ids = schedule.draw(cursor, steps)
-        rows = Rows(self._tokens(mapped, sample_ids, step_tokens, seq_len), sample_ids, source_ids, is_view=True)
+        steps = (schedule.num_samples - first_sample - batch_size) // schedule.stride + 1
+        if steps > 0:
+            steps = min(steps, (self._storage.viewable(start) - batch_tokens) // step_tokens + 1)
+        return _Run(start, batch_tokens, step_tokens, steps)
+
+    def _view(
+        self,
+        engine: MmapEngine,
+        run: _Run,
+        source_ids: NDArray[np.int64],
+        sample_ids: NDArray[np.int64],
+        slot: NDArray[np.uint8],
+    ) -> Chunk:
+        tokens = self._tokens(self._storage.view(engine, *run), sample_ids, run.step_tokens, self._output.seq_len)
+        rows = Rows(tokens, sample_ids, source_ids, is_view=True)
         return Chunk(rows, np.full(sample_ids.size, self._output.row_tokens, np.int32), slot)
 
     def _tokens(self, memory: NDArray[np.uint8], ids: NDArray[np.int64], step_stride: int, row_stride: int) -> Any:

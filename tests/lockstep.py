@@ -5,10 +5,11 @@ import threading
 from types import SimpleNamespace
 
 from plast_uring import prefetch
+from plast_uring.reader_count import ReaderCount
 
 
 def reader_first(patch):
-    """For the next loader: the calling thread goes on only when the reader has done all it can, and waits for more."""
+    """For the next loader: the calling thread goes on only when its one reader has done all it can, and waits."""
     consumer, changed, queues = threading.current_thread(), threading.Condition(), []
     started = threading.Event()  # the first slots are put before there is a thread
 
@@ -33,10 +34,13 @@ def reader_first(patch):
             if started.is_set() and item is not None and not isinstance(item, BaseException):  # those end the thread
                 let_the_reader_run()
 
-        def get(self):
+        def get(self, block=True):
+            if not block and self.empty():
+                raise queue.Empty
             started.set()
             let_the_reader_run()
             self.count(1)
             return super().get()
 
-    patch.setattr(prefetch, "queue", SimpleNamespace(SimpleQueue=Handover))
+    patch.setattr(prefetch, "queue", SimpleNamespace(SimpleQueue=Handover, Empty=queue.Empty))
+    patch.setattr(prefetch, "ReaderCount", lambda _, *limits: ReaderCount(1, *limits))

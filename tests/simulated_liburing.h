@@ -2,12 +2,15 @@
  *
  * It does all that a real one may do, and more often: a read fills its buffer with rubbish when it is taken, and moves
  * its data only when it completes. What an engine must never do ends the process, with the seed. When the engine
- * takes up another call of liburing, the build fails until that call is added at the end of this file. */
+ * takes up another call of liburing, the build fails until that call is added at the end of this file.
+ *
+ * Several threads may each have a ring. Their calls run one at a time, in an order that the seed does not fix. */
 #pragma once
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/io_uring.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,7 +29,7 @@
     X(SUBMIT_EINTR) X(SUBMIT_EAGAIN) X(SUBMIT_EBUSY) X(PARTIAL_SUBMIT) X(WAIT_EINTR) X(OLD_KERNEL) X(LOW_MEMLOCK)      \
     X(DIRECT_UNREGISTERED)                                                                                             \
     X(FAILED) X(EARLY_END) X(SUBMIT_FAILED)                                                                            \
-    X(DIRECT_READ) X(DIRECT_FIXED) X(BUFFERED_READ) X(OUT_OF_ORDER) X(FULL_QUEUE) X(DRAINED)
+    X(DIRECT_READ) X(DIRECT_FIXED) X(BUFFERED_READ) X(OUT_OF_ORDER) X(FULL_QUEUE) X(DRAINED) X(SIDE_BY_SIDE)
 #define SIM_NUMBER(name) SIM_##name,
 #define SIM_NAME(name) #name " "
 enum { SIM_EVENTS(SIM_NUMBER) SIM_EVENT_COUNT };
@@ -63,7 +66,19 @@ struct io_uring {
     uint64_t clock, taken, newest_done;
     pthread_t owner;
     uint64_t registered, registered_end;
+    struct io_uring *next; /* that is open */
 };
+
+static struct io_uring *sim_rings;
+static pthread_mutex_t sim_mutex = PTHREAD_MUTEX_INITIALIZER;
+
+static void sim_unlock(int *unused)
+{
+    pthread_mutex_unlock(&sim_mutex);
+}
+
+/* Until the end of the function. */
+#define SIM_LOCK __attribute__((cleanup(sim_unlock), unused)) int locked = pthread_mutex_lock(&sim_mutex)
 
 static void sim_require(int condition, const char *otherwise)
 {
@@ -89,12 +104,16 @@ static int sim_happens(int event)
     return 1;
 }
 
-static void sim_call(struct io_uring *ring)
+static void sim_check_call(struct io_uring *ring)
 {
     sim_require(ring->sqes != NULL, "a closed ring was used");
     sim_require(pthread_equal(ring->owner, pthread_self()), "a ring was used by a second thread");
     sim_require(++sim_calls < SIM_MAX_CALLS, "the engine goes round without progress");
 }
+
+#define SIM_CALL(ring) \
+    SIM_LOCK;          \
+    sim_check_call(ring)
 
 /* The kernel takes the oldest entry of the queue. */
 static void sim_take(struct io_uring *ring)
@@ -115,11 +134,14 @@ static void sim_take(struct io_uring *ring)
     read->alignment = fcntl(sqe->fd, F_GETFL) & O_DIRECT ? direct_alignment(sqe->fd) : 1;
     sim_require(sqe->len > 0, "a read is empty");
     sim_require((sqe->addr | sqe->off | sqe->len) % read->alignment == 0, "an O_DIRECT read is not aligned");
-    for (struct sim_read *other = ring->reads; other < read; other++)
-        sim_require(
-            other->sqe.addr + other->sqe.len <= sqe->addr || sqe->addr + sqe->len <= other->sqe.addr,
-            "two reads in flight share memory"
-        );
+    for (struct io_uring *any = sim_rings; any; any = any->next) {
+        sim_counts[SIM_SIDE_BY_SIDE] += any != ring && any->flying;
+        for (struct sim_read *other = any->reads; other < any->reads + any->flying; other++)
+            sim_require(
+                other->sqe.addr + other->sqe.len <= sqe->addr || sqe->addr + sqe->len <= other->sqe.addr,
+                "two reads in flight share memory"
+            );
+    }
     memset((void *)(uintptr_t)sqe->addr, SIM_RUBBISH, sqe->len);
     read->number = ++ring->taken;
     read->due = ring->clock + 1 + sim_below(sim_happens(SIM_LATE) ? 1000 : 4);
@@ -203,11 +225,13 @@ static void sim_wait(struct io_uring *ring, unsigned wanted)
 
 static int io_uring_queue_init(unsigned entries, struct io_uring *ring, unsigned flags)
 {
+    SIM_LOCK;
     if (flags && sim_happens(SIM_OLD_KERNEL))
         return -EINVAL;
     if (entries > 8 && sim_happens(SIM_LOW_MEMLOCK))
         return -ENOMEM;
-    *ring = (struct io_uring){.entries = 1, .flags = flags, .owner = pthread_self()};
+    *ring = (struct io_uring){.entries = 1, .flags = flags, .owner = pthread_self(), .next = sim_rings};
+    sim_rings = ring;
     while (ring->entries < entries)
         ring->entries *= 2;
     ring->sqes = calloc(ring->entries, sizeof *ring->sqes);
@@ -219,14 +243,18 @@ static int io_uring_queue_init(unsigned entries, struct io_uring *ring, unsigned
 
 static int io_uring_ring_dontfork(struct io_uring *ring)
 {
-    sim_call(ring);
+    SIM_CALL(ring);
     return 0;
 }
 
 static void io_uring_queue_exit(struct io_uring *ring)
 {
-    sim_call(ring);
+    SIM_CALL(ring);
     sim_require(!ring->flying, "a ring was closed with reads in flight");
+    struct io_uring **link = &sim_rings;
+    while (*link != ring)
+        link = &(*link)->next;
+    *link = ring->next;
     free(ring->sqes);
     free(ring->reads);
     free(ring->cqes);
@@ -236,7 +264,7 @@ static void io_uring_queue_exit(struct io_uring *ring)
 
 static struct io_uring_sqe *io_uring_get_sqe(struct io_uring *ring)
 {
-    sim_call(ring);
+    SIM_CALL(ring);
     sim_require(ring->queued < ring->entries, "the submission queue is full");
     return &ring->sqes[ring->queued++];
 }
@@ -258,7 +286,7 @@ static void io_uring_prep_read_fixed(
 
 static int io_uring_register_buffers(struct io_uring *ring, const struct iovec *buffers, unsigned count)
 {
-    sim_call(ring);
+    SIM_CALL(ring);
     sim_require(count == 1 && !ring->registered, "only one buffer is simulated");
     if (sim_happens(SIM_DIRECT_UNREGISTERED))
         return -ENOMEM;
@@ -277,7 +305,9 @@ static void io_uring_prep_nop(struct io_uring_sqe *sqe)
 static int io_uring_submit_and_wait(struct io_uring *ring, unsigned wanted)
 {
     unsigned count = ring->queued;
-    sim_call(ring);
+    if (ring->flying && sim_open_rings > 1) /* another reader gets a turn, even on one core */
+        sched_yield();
+    SIM_CALL(ring);
     if (ring->newest_done && sim_happens(SIM_SUBMIT_FAILED)) /* not in the probe, where it would mean no io_uring */
         return -EBADR;
     if (count && sim_happens(SIM_SUBMIT_EAGAIN))
@@ -300,7 +330,7 @@ static int io_uring_submit_and_wait(struct io_uring *ring, unsigned wanted)
 
 static int io_uring_wait_cqe(struct io_uring *ring, struct io_uring_cqe **cqe)
 {
-    sim_call(ring);
+    SIM_CALL(ring);
     if (!ring->completed && sim_happens(SIM_WAIT_EINTR))
         return -EINTR;
     sim_counts[SIM_DRAINED] += !ring->completed;
@@ -311,7 +341,7 @@ static int io_uring_wait_cqe(struct io_uring *ring, struct io_uring_cqe **cqe)
 
 static int io_uring_peek_cqe(struct io_uring *ring, struct io_uring_cqe **cqe)
 {
-    sim_call(ring);
+    SIM_CALL(ring);
     if (!ring->flags) /* an old kernel posts completions at any time */
         sim_wait(ring, 0);
     *cqe = ring->completed ? ring->cqes : NULL;

@@ -1,6 +1,7 @@
 """simulation.py engine|loader FIRST_SEED [COUNT]: the io_uring engine, compiled against simulated_liburing.h.
 
-A seed fixes the work and every fault, so one that fails fails again. Prints, as JSON, how often each event happened.
+A seed fixes the work and every fault, so one that fails fails again. Where it draws several readers, the system
+chooses their turns, and that may take some tries. Prints, as JSON, how often each event happened.
 """
 
 import ast
@@ -159,6 +160,7 @@ class Loaders:
             direct=rng.random() < 0.6,
             ring_size=rng.choice([1, 2**17, 2**18]),
             queue_depth=rng.choice([1, 2, 3, 8, 64]),
+            readers=rng.choice([1, 1, 1, 2, 3, 6]),
         )
         backend._READS_BEFORE_REGISTERING = rng.choice([1, 10, 1000])
         loader = pu.Loader(
@@ -184,7 +186,8 @@ class Loaders:
                     kernel.explain(error)
                     assert loader.state_dict() == state, "an error moved the loader"
                     tally["errors"] += 1
-                let_others_finish()
+                if config.readers == 1 or rng.random() < 0.3:
+                    let_others_finish()
         for batch in batches:
             samples = np.array(expected.step(batch_size * world_size))[rank * batch_size :][:batch_size, 1:]
             tokens = samples * seq_len + np.arange(seq_len)
@@ -193,7 +196,7 @@ class Loaders:
 
 
 def let_others_finish():
-    """Until the reading thread has nothing to do. How far it reads ahead then depends on the seed alone.
+    """Until the reading threads have nothing to do. How far a lone one reads ahead then depends on the seed alone.
 
     The state is read without the GIL, so a thread that sleeps does not wait for that.
     """

@@ -97,6 +97,7 @@ def draw_config(draw):
         direct=draw(st.booleans(), label="direct"),
         ring_size=draw(one_of(1, "128KiB", "1MiB"), label="ring_size"),
         queue_depth=draw(one_of(2, 256), label="queue_depth"),
+        readers=draw(one_of("auto", 1, 2, 5), label="readers"),
     )
 
 

@@ -16,6 +16,7 @@ def test_defaults(monkeypatch):
         "advice": "auto",
         "ring_size": 2**26,
         "queue_depth": 256,
+        "readers": "auto",
         "fetch_size": "auto",
         "fetch_ahead": 128 * 2**20,
         "fetch_concurrency": 64,
@@ -61,12 +62,22 @@ def test_sizes(text, size):
         ("backend = mmap", "line 1"),
         ("ring_size = '64M'", "64MiB"),
         ("direct = 2", "direct"),
+        ("readers = 'many'", "'auto' or a number from 1 to 64"),
+        ("readers = 0", "readers"),
+        ("readers = true", "readers"),
     ],
 )
 def test_a_wrong_file_is_named(tmp_path, text, words):
     (tmp_path / "a.toml").write_text(text)
     with raises(ValueError, "a.toml", words):
         pu.Config(file=tmp_path / "a.toml")
+
+
+def test_readers_are_a_number_or_auto(tmp_path, monkeypatch):
+    (tmp_path / "a.toml").write_text("readers = 3\n")
+    assert pu.Config(file=tmp_path / "a.toml").readers == 3
+    monkeypatch.setenv("PLAST_URING_READERS", "8")
+    assert (pu.Config(file=tmp_path / "a.toml").readers, pu.Config(readers="auto").readers) == (8, "auto")
 
 
 def test_a_missing_file_and_a_wrong_variable_are_named(tmp_path, monkeypatch):

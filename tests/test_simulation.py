@@ -28,6 +28,8 @@ def test_every_batch_is_right_or_an_error_that_a_fault_explains(tmp_path):
         print(kind, counts)
         if not machine.direct_alignment(tmp_path / "_uring.so"):
             counts = {name: n for name, n in counts.items() if "DIRECT" not in name and "UNALIGNED" not in name}
+        if kind == "engine":
+            del counts["SIDE_BY_SIDE"]  # only a loader has several
         assert [event for event, count in counts.items() if not count] == []
     first, second = (run(tmp_path, "engine", seed, count)["trace"] for seed, count in ((0, 30), (30, 20)))
     assert first ^ second == run(tmp_path, "engine", 0, 50)["trace"], "a seed does not replay on its own"

@@ -16,7 +16,7 @@ class ColdReads(common._Comparisons):
 
 
 class WarmReads(common._Comparisons):
-    params = (("mmap_vs_gather", "uring_vs_gather", "views"),)
+    params = (("mmap_vs_gather", "uring_vs_gather", "two_readers", "views"),)
 
     def setup_cache(self) -> Results:
         return common.measure("warm")

@@ -25,8 +25,8 @@ def compare(folder: Path, rounds: int) -> Results:
     size = _PASSES * total
     warm(shards)
 
-    def shuffled(backend: str) -> float:
-        with loader_for(folder, backend, output="tokens", repeat=True) as loader:
+    def shuffled(backend: str, **options: Any) -> float:
+        with loader_for(folder, backend, output="tokens", repeat=True, **options) as loader:
             return timed(loader, size).rate
 
     def views() -> float:
@@ -41,6 +41,8 @@ def compare(folder: Path, rounds: int) -> Results:
     }
     if not (problem := uring_problem()):
         sides["uring"] = lambda: shuffled("uring")
+        sides["one reader"] = lambda: shuffled("uring", dtype="stored", readers=1)
+        sides["two readers"] = lambda: shuffled("uring", dtype="stored", readers=2)
     rates = medians(sides, rounds)
     rows = {
         f"{backend}_vs_gather": Comparison(
@@ -49,5 +51,9 @@ def compare(folder: Path, rounds: int) -> Results:
         for backend, target in (("mmap", 1), ("uring", 0.7))
         if backend in rates
     }
+    if not problem:
+        rows["two_readers"] = Comparison(
+            "warm, stored width, two io_uring readers", UNIT, rates["two readers"], "one", rates["one reader"], 1.15
+        )
     rows["views"] = Comparison("warm, copy=False", "GiB/s", rates["views"], "memmap loop", rates["memmap"], 0.9)
-    return Results(rows, [f"No warm io_uring row: {problem}."] if problem else [])
+    return Results(rows, [f"No warm io_uring rows: {problem}."] if problem else [])

@@ -25,10 +25,18 @@ class Run(NamedTuple):
 
 
 def loader_for(
-    folder: Path, backend: str, *, shuffle: bool = True, direct: bool | str = False, **options: Any
+    folder: Path,
+    backend: str,
+    *,
+    shuffle: bool = True,
+    direct: bool | str = False,
+    readers: int | str = "auto",
+    **options: Any,
 ) -> Loader:
     """The usual job. Every setting is given, so that the environment cannot change what is measured."""
-    config = Config(backend=backend, direct=direct, advice="auto", ring_size=RING_BYTES, queue_depth=256)
+    config = Config(
+        backend=backend, direct=direct, advice="auto", ring_size=RING_BYTES, queue_depth=256, readers=readers
+    )
     return Loader(
         folder, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, shuffle=shuffle, rank=0, world_size=1, config=config, **options
     )

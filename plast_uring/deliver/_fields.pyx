@@ -77,11 +77,11 @@ cdef class Writer:
     def __dealloc__(self):
         PyBuffer_Release(&self.tokens)
 
-    def good_steps(self):
-        """The steps before the first that has an id which is too high."""
-        cdef Py_ssize_t step = 0
+    def good_steps(self, size_t first=0, size_t most=2**31):
+        """Check at `most` so many steps from `first` on. Returns where that ended: at them, or at a bad id."""
+        cdef Py_ssize_t step = first, stop = min(first + most, <size_t>self.steps)
         with nogil:
-            while step < self.steps and self.write_step(step, NULL, 0, NULL, 0):
+            while step < stop and self.write_step(step, NULL, 0, NULL, 0):
                 step += 1
         return step
 

@@ -7,6 +7,8 @@ from .output import ROW_FIELDS, Content, Output
 from .rows import Rows
 from .target import Target
 
+_CHECKED_BYTES = 2**18  # of views at a time. They should fit a core's second cache
+
 
 class Batches:
     """The steps of one chunk, good until its slot is given back."""
@@ -39,12 +41,15 @@ class HostBatches(Batches):
         self._next_step = step + 1
         if (fields := self._ready.pop(step, None)) is None:  # never wait for the other thread
             if not (made := self._writer.make(self._output.pattern_table, self._output.dtype, step, 1)):
-                assert self._rows.check is not None
-                raise self._rows.check.blame(self._rows, step)
+                raise self._bad_id(step)
             fields = made[0]
         if self._converts:
             fields = list(map(self._target.from_host, fields))
         return self._with_others(step, fields) if self._has_others else fields
+
+    def _bad_id(self, step: int) -> Exception:
+        assert self._rows.check is not None
+        return self._rows.check.blame(self._rows, step)
 
     def _with_others(self, step: int, fields: list[Any]) -> list[Any]:
         output, convert = self._output, self._target.from_host
@@ -71,14 +76,24 @@ class HostBatches(Batches):
 
 
 class Views(HostBatches):
-    """Slices of a file's mapping, whose ids have been checked."""
+    """Slices of a file's mapping.
+
+    The consumer checks their ids, a few steps at a time. That brings them into its core's cache, so it then reads
+    them faster by about as much as the check took.
+    """
 
     def __init__(self, output: Output, target: Target, rows: Rows) -> None:
         super().__init__(output, target, rows)
         shifts = [int(pattern.content == Content.NEXT_TOKENS) for pattern in output.patterns.values()]
         self._planes = [rows.tokens[:, :, shift : shift + output.seq_len] for shift in shifts]
+        self._checked_together = max(1, _CHECKED_BYTES // rows.tokens[0].nbytes)
+        self._good_until = 0
 
     def fields(self, step: int) -> list[Any]:
+        if step >= self._good_until:
+            self._good_until = self._writer.good_steps(step, self._checked_together)
+            if step == self._good_until:
+                raise self._bad_id(step)
         fields = []
         for plane in self._planes:  # a comprehension would cost a frame
             fields.append(plane[step])

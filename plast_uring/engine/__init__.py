@@ -1,9 +1,10 @@
 """From extents to bytes. An engine knows files and offsets, and nothing of samples."""
 
 from ._base import Engine
+from ._descriptors import open_files_allowed
 from ._mmap import MmapEngine
 from .backend import Backend, Counters
 from .files import Files
 from .ring import PAGE, Ring
 
-__all__ = ["PAGE", "Backend", "Counters", "Engine", "Files", "MmapEngine", "Ring"]
+__all__ = ["PAGE", "Backend", "Counters", "Engine", "Files", "MmapEngine", "Ring", "open_files_allowed"]

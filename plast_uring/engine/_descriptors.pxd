@@ -36,11 +36,14 @@ cdef class Descriptors:
     cdef OpenFile *entries
     cdef int32_t *entry_of
     cdef int capacity
+    cdef int allowance  # for all readers together
+    cdef const int64_t *readers
     cdef int used
     cdef int hand
     cdef int pid
 
     cdef int pin(self, int64_t file, OpenFile **entry_out) noexcept nogil
+    cdef int share(self) noexcept nogil
     cdef int _open(self, int64_t file, OpenFile *entry) noexcept nogil
     cdef OpenFile *_evict(self) noexcept nogil
     cdef int check_size(self, OpenFile *entry) noexcept nogil

@@ -3,6 +3,7 @@ from typing import final
 from .files import Files
 
 def alignment_of(fd: int) -> int: ...
+def open_files_allowed() -> int: ...
 
 @final
 class Descriptors:

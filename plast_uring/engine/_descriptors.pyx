@@ -33,6 +33,12 @@ def alignment_of(int fd):
     return direct_alignment(fd)
 
 
+def open_files_allowed():
+    """For all readers of a loader. A quarter of the limit leaves room for the training program and other loaders."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return min(4096, max(1, limit // 4)) if limit > 0 else 4096
+
+
 @cython.final
 cdef class Descriptors:
     """Opens files on first use, and closes only those that no read has pinned. For one thread at a time."""
@@ -40,7 +46,9 @@ cdef class Descriptors:
     def __cinit__(self, files, bint direct, str advice):
         cdef const uint64_t[:, ::1] table = files.table
         cdef bytes names = files.names
-        self.files = files  # owns what the two pointers point to
+        cdef const int64_t[::1] readers = files.readers
+        self.files = files  # owns what the three pointers point to
+        self.readers = &readers[0]
         self.names = names
         self.known = <const Known *>&table[0, 0]
         self.count = table.shape[0]
@@ -49,9 +57,8 @@ cdef class Descriptors:
             "none": POSIX_FADV_NORMAL, "random": POSIX_FADV_RANDOM, "sequential": POSIX_FADV_SEQUENTIAL
         }[advice]
         self.pid = unistd.getpid()
-        # A quarter of the allowance leaves room for the training program and for other loaders.
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.capacity = min(self.count, 4096, max(1, allowed // 4) if allowed > 0 else 4096)
+        self.allowance = open_files_allowed()
+        self.capacity = min(self.count, self.allowance)
         self.entries = <OpenFile *>calloc(self.capacity, sizeof(OpenFile))
         self.entry_of = <int32_t *>calloc(self.count, sizeof(int32_t))  # the entry's number plus one, or 0
         if self.entries == NULL or self.entry_of == NULL:
@@ -66,11 +73,14 @@ cdef class Descriptors:
     cdef int pin(self, int64_t file, OpenFile **entry_out) noexcept nogil:
         """Open the file if need be, and keep it open until the caller takes one off its `pins`."""
         cdef OpenFile *entry
-        cdef int code
+        cdef int code, share = self.share()
+        while self.used > share and self.entries[self.used - 1].pins == 0:  # a new reader has come
+            self.used -= 1
+            self._free(&self.entries[self.used])
         if self.entry_of[file]:
             entry = &self.entries[self.entry_of[file] - 1]
         else:
-            if self.used < self.capacity:
+            if self.used < share:
                 entry = &self.entries[self.used]
                 entry.fd = -1
                 self.used += 1
@@ -89,6 +99,10 @@ cdef class Descriptors:
         entry.pins += 1
         entry_out[0] = entry
         return 0
+
+    cdef int share(self) noexcept nogil:
+        """How many files this reader may have open now."""
+        return min(self.capacity, max(1, self.allowance // <int>self.readers[0]))
 
     cdef int _open(self, int64_t file, OpenFile *entry) noexcept nogil:
         cdef const Known *known = &self.known[file]

@@ -61,17 +61,18 @@ cdef class MmapEngine(Engine):
     @property
     def keeps_mappings(self):
         """Whether a file stays mapped. If not, most reads pay for a new mapping or a new page table."""
-        return not self.limit_tables and self.descriptors.count <= self.descriptors.capacity
+        return not self.limit_tables and self.descriptors.count <= self.descriptors.share()
 
     def view(self, int64_t file, int64_t offset, int64_t piece, int64_t stride, int64_t count):
         """Read-only bytes of a file's mapping, which stay valid after `close`.
 
-        They span `count` pieces that begin `stride` apart. Only the pieces are brought in from the disk.
+        They span `count` pieces that begin `stride` apart. Only the pieces are brought in from the disk, and only
+        until `interrupt`.
         """
         self.ensure_usable()
         if min(piece, stride, count) < 1:
             raise ValueError("a view cannot be empty")
-        cdef int64_t i, length = (count - 1) * stride + piece
+        cdef int64_t i, done, length = (count - 1) * stride + piece
         if not (0 <= file < self.descriptors.count and 0 <= offset <= self.descriptors.known[file].size - length):
             raise ValueError(f"file {file} has no {length} bytes at {offset}")
         cdef OpenFile *source
@@ -93,8 +94,12 @@ cdef class MmapEngine(Engine):
                 for i in range(count):
                     if self.advice == mman.MADV_RANDOM:  # or each page would be a trip to the disk
                         self.will_need(self.viewed.address, offset + i * stride, offset + i * stride + piece)
-                    if touch_mapped(self.viewed.address + offset + i * stride, piece):
-                        code = EIO
+                    done = 0
+                    while done < piece and not (code or self.interrupted):
+                        if touch_mapped(self.viewed.address + offset + i * stride + done, min(MAX_READ, piece - done)):
+                            code = EIO
+                        done += MAX_READ
+                    if done < piece or code:
                         break
         if code:
             raise self.descriptors.error(code, file, offset)

@@ -28,7 +28,7 @@ class Counters:
     NAMES = ("reads", "direct_reads", "bytes", "submit_calls")
 
     def __init__(self) -> None:
-        self.values = np.zeros(len(self.NAMES), np.int64)
+        self.values = np.zeros(len(self.NAMES) + 32, np.int64)[16:-16]  # in no cache line of another reader's
 
 
 def open_uring(descriptors: Descriptors, counters: Counters, ring: Ring, depth: int) -> "UringEngine":

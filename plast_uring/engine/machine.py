@@ -1,15 +1,20 @@
 """What the system offers, and why it may refuse io_uring."""
 
 import errno
+import math
 import mmap
 import os
 import re
 import resource
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ._descriptors import alignment_of
 
 _CAP_IPC_LOCK = 14
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 NOT_BUILT = (
     "plast_uring was built without liburing. Install it (apt-get install liburing-dev), then build again: "
     "`make demo` in the checkout, or `pip install --force-reinstall --no-deps --no-cache-dir` with its path or git URL"
@@ -67,15 +72,57 @@ def direct_alignment(path: str) -> int | None:
     return alignment
 
 
-def memory_limit(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The memory in which this process's page cache must fit: the machine's, or less under a cgroup."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+def _cgroup_folders(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
+    """Those whose limits bind this process, in either version of cgroups."""
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root, name = (cgroups / "memory", "memory.limit_in_bytes") if controllers else (cgroups, "memory.max")
-        inner = Path(group.lstrip("/"))
-        texts = [_read(root / folder / name) for folder in (inner, *inner.parents)]
+        if not controllers or controller in controllers.split(","):
+            root, inner = cgroups / controller if controllers else cgroups, Path(group.lstrip("/"))
+            yield from (root / folder for folder in (inner, *inner.parents))
+
+
+def memory_limit(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The memory in which this process's page cache must fit: the machine's, or less under a cgroup."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _cgroup_folders("memory", cgroups, membership):
+        texts = [_read(folder / name) for name in ("memory.max", "memory.limit_in_bytes")]
         limits += [int(text) for text in texts if text.isdecimal()]
     return min(limits)
+
+
+def cpu_quota(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
+    """How many cores a cgroup lets this process keep busy, as Docker's --cpus sets it. Infinity if none says."""
+    limits = [math.inf]
+    for folder in _cgroup_folders("cpu", cgroups, membership):
+        both = _read(folder / "cpu.max").split()
+        quota, period = both or (_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us"))
+        if quota.isdecimal():
+            limits.append(int(quota) / int(period))
+    return min(limits)
+
+
+def idle_seconds(stat: Path = Path("/proc/stat")) -> float:
+    """Of all the cores that this thread may run on, since the system began. Waiting for a disk counts as idle."""
+    own = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    rows = (line.split(maxsplit=6) for line in _read(stat).splitlines())
+    return sum(int(row[4]) + int(row[5]) for row in rows if row[0] in own) / os.sysconf("SC_CLK_TCK")
+
+
+class FreeCores:
+    """Measures how many more cores this process could have used."""
+
+    def __init__(self) -> None:
+        self._last: tuple[float, float, float] | None = None
+        self._quota: float | None = None
+
+    def since_last_call(self) -> float:
+        """None are known to be free at the first call, or after `forget`."""
+        before, self._last = self._last, (time.perf_counter(), idle_seconds(), time.process_time())
+        if before is None:
+            return 0
+        seconds, idle_s, used_s = (new - old for new, old in zip(self._last, before, strict=True))
+        self._quota = self._quota or cpu_quota()
+        return min(idle_s / seconds, self._quota - used_s / seconds)
+
+    def forget(self) -> None:
+        self._last = None

@@ -31,8 +31,8 @@ class Samples:
         self.first_tokens = np.cumsum([0, *sizes[:-1]], dtype=np.int64)
         self.first_tokens += np.array([dataset._first for dataset in datasets], np.int64)
 
-    def for_one_thread(self) -> Self:
-        """A copy that may map files. The original maps none, so it can be pickled."""
+    def for_one_thread(self, among: int = 1) -> Self:
+        """A copy that may map files, and shares the limit `among` so many. The original maps none, so it pickles."""
         raise NotImplementedError
 
     def place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:

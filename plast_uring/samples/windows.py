@@ -19,6 +19,7 @@ _MAX_MAPPED = 16384  # of the 65,530 mappings that Linux allows a process
 class Windows(Samples):
     _tables: NDArray[np.int64]  # rows of `Table` in order/_windows.pyx
     _mapped: dict[int, Boundaries]
+    _max_mapped: int
 
     def __init__(self, datasets: Sequence[Dataset], output: Output) -> None:
         super().__init__(datasets, output)
@@ -30,10 +31,11 @@ class Windows(Samples):
             self._starts = self._shards.starts
             self._separators = np.array([documents.separator(dataset) for dataset in datasets], np.int64)
 
-    def for_one_thread(self) -> Self:
+    def for_one_thread(self, among: int = 1) -> Self:
         own = copy.copy(self)
         if self._needs_documents:
             own._tables, own._mapped = np.zeros((len(self._shards), 4), np.int64), {}
+            own._max_mapped = _MAX_MAPPED // among
         return own
 
     def place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
@@ -44,7 +46,7 @@ class Windows(Samples):
         if not self._needs_documents:
             return None if rows.sample_ids[-1, -1] >= 0 else self._whole_rows(rows)
         job = (rows.source_ids, rows.sample_ids, self.first_tokens, self._separators, self._starts, self._tables)
-        if len(self._mapped) > _MAX_MAPPED:
+        if len(self._mapped) > self._max_mapped:
             self._tables[...] = 0
             self._mapped.clear()
         for shard in order.unmapped(*job, self._output.seq_len):
