@@ -120,7 +120,8 @@ class Real:
     def step(self, side_stream=False):
         with self._side if side_stream and self.framework != "jax" else contextlib.nullcontext():
             if not side_stream:
-                self._matrix @ self._matrix
+                for _ in range(40):  # no product of matrices, for which CuPy would need cuBLAS
+                    self._matrix + self._matrix
             yield
 
     @contextlib.contextmanager

@@ -92,7 +92,8 @@ def test_jax_compiles_once_and_transfers_nothing_for_a_batch(documents, monkeypa
     device = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows")) if sharded else "cpu"
     options = SMALL | {"batch_size": 4, "output": ALL, "max_segments": max_segments, "dtype": "int32"}
     jax_fields.compiled.cache_clear()
-    with pu.Loader(documents, framework="jax", device=device, **options) as loader:
+    strict = jax.numpy_rank_promotion("raise")
+    with strict, jax.set_mesh(mesh), pu.Loader(documents, framework="jax", device=device, **options) as loader:
         with jax.transfer_guard_host_to_device("allow" if sharded else "disallow_explicit"):
             batches = take(loader, 40)
         assert jax_fields.compiled(loader._output, 4)._cache_size() == 1

@@ -4,7 +4,10 @@ JAX lets no outside kernel write into its arrays. It gets a whole slot as 32-bit
 slot holds, and the call is compiled once.
 """
 
+import atexit
+import contextlib
 import functools
+import threading
 from typing import Any
 
 import jax
@@ -12,11 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, DeviceError
 from . import cuda
 from .output import Content, Holes, Output
 from .row_table import COLUMNS, LINE_BYTES, RowTable
 from .target import Fields, GpuMaker
+
+_exiting = threading.Event()
+atexit.register(_exiting.set)  # this runs before JAX's own hook, after which an import would start a new GPU client
+
+
+def _on_one_device() -> contextlib.AbstractContextManager[Any]:
+    """Under a mesh that the caller has set, JAX refuses arrays that lie on only one of its devices."""
+    meshed = hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if meshed else contextlib.nullcontext()
 
 
 class JaxMaker(GpuMaker):
@@ -31,16 +43,19 @@ class JaxMaker(GpuMaker):
         """Does every import and transfer that the chunk needs, so that none is left to the consumer."""
         if table.stop >= 2**31:
             raise ArgumentError("JAX counts in 32 bits, so a batch must be smaller than 2 GiB. Lower batch_size.")
+        if _exiting.is_set():
+            raise DeviceError("JAX has shut down, since the program is ending")
         offsets = []
         if self._uploads_offsets:  # copies, since JAX may read them after the slot is written again
             offsets = [np.frombuffer(buffer.slot, np.int32, count, start).copy() for start, count, _ in table.offsets]
-        with cuda.using(buffer.cupy, buffer.gpu, "hand tokens to JAX"):
+        with cuda.using(buffer.cupy, buffer.gpu, "hand tokens to JAX"), _on_one_device():
             words = jax.dlpack.from_dlpack(buffer)  # for each chunk, because this makes JAX's stream wait for the copy
             lines, offsets = jax.device_put((np.int32(table.start // 4), offsets), self._device)
 
         def fields(step: int) -> list[Any]:
             nonlocal lines
-            made, lines = self._call(words, lines)
+            with _on_one_device():
+                made, lines = self._call(words, lines)
             buffer.wait_for_reader = lines.block_until_ready  # the fields will not do: a caller may donate those
             made["max_seqlen"] = table.offsets[step][2]
             if self._uploads_offsets:
@@ -63,7 +78,7 @@ def _make_fields(output: Output, batch_size: int, words: Any, lines: Any) -> tup
     batch_words = batch_size * LINE_BYTES // 4
     line_bytes = 4 * lines + LINE_BYTES * jnp.arange(batch_size, dtype=np.int32)
     row = {name: _load(words, line_bytes + 8 * i, 8, np.int32)[:, None] for i, name in enumerate(COLUMNS)}
-    column = jnp.arange(output.seq_len, dtype=np.int32)
+    column = jnp.arange(output.seq_len, dtype=np.int32)[None, :]
     row_start = output.seq_len * jnp.arange(batch_size, dtype=np.int32)[:, None]
 
     def end_of(segment: Any) -> Any:
