@@ -71,6 +71,8 @@ class Gpu:
 
     def install(self, patch):
         patch.setitem(sys.modules, "cupy", self.module)
+        for name in [name for name in sys.modules if name.startswith("cupyx")]:
+            patch.delitem(sys.modules, name)  # it loads lazily, and would take the double for CuPy
         driver = SimpleNamespace(cuThreadExchangeStreamCaptureMode=self.exchange_capture_mode)
         patch.setattr(cuda, "_driver", lambda: driver)
         return self

@@ -16,7 +16,9 @@ OPTIONS = {"seq_len": 100, "batch_size": 5, "repeat": True}
 
 
 def loader_on(rig, data, readers=1):
-    return pu.Loader(data, config=pu.Config(backend="mmap", ring_size="160KiB"), **OPTIONS, **rig.options)
+    return pu.Loader(
+        data, config=pu.Config(backend="mmap", ring_size="160KiB", readers=readers), **OPTIONS, **rig.options
+    )
 
 
 @pytest.fixture(params=["cupy", "torch"])
