@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 VENV ?= .venv
 BIN := $(VENV)/bin
 comma := ,
-COMPILED := $(wildcard $(foreach kind,pyx pxd h,plast_uring/*.$(kind) plast_uring/*/*.$(kind)))
+COMPILED := $(shell find plast_uring -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
 .PHONY: demo test test-gpu test-sanitized test-unprivileged lint bench-quick setup setup-dev clean
 
@@ -52,4 +52,5 @@ $(VENV)/.built $(VENV)/.dev: pyproject.toml setup.py $(COMPILED) $(wildcard $(VE
 	touch $(VENV)/.built $@
 
 clean:
-	rm -rf $(VENV) build plast_uring.egg-info plast_uring/*.so plast_uring/*/*.so asv_bench/.asv
+	rm -rf $(VENV) build plast_uring.egg-info asv_bench/.asv
+	find plast_uring -name '*.so' -delete

@@ -1,13 +1,13 @@
 """Tokenize a corpus once, then stream it into a training loop through io_uring."""
 
 from .config import Config
-from .dataset import Dataset, open_dataset
+from .dataset.dataset import Dataset, open_dataset
+from .dataset.mixture import Mixture
 from .errors import PlastError
-from .inspection import Inspector
-from .loader import Loader
-from .mixture import Mixture
+from .loader.loader import Loader
 from .prepare import pretokenize
 from .stream import TextStream
+from .tools.inspection import Inspector
 
 __version__ = "0.1.0"
 __all__ = [

@@ -12,7 +12,7 @@ import xxhash
 
 import plast_uring as pu
 from plast_uring.engine.backend import uring_problem
-from plast_uring.formats import megatron_index
+from plast_uring.formats.native import megatron_index
 
 TESTS = Path(__file__).parent
 FIXTURES = TESTS / "fixtures"

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from plast_uring.prepare import job, tasks
-from plast_uring.text import encoders
+from plast_uring.tokenizer import encoders
 
 
 class InlinePool:

@@ -4,8 +4,8 @@ import queue
 import threading
 from types import SimpleNamespace
 
-from plast_uring import prefetch
-from plast_uring.reader_count import ReaderCount
+from plast_uring.loader import prefetch
+from plast_uring.loader.reader_count import ReaderCount
 
 
 def reader_first(patch):

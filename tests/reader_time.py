@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from fake_cupy import Gpu
 
-from plast_uring.bench import data, job, packing
-from plast_uring.bench.measure import medians
+from plast_uring.tools.bench import data, job, packing
+from plast_uring.tools.bench.measure import medians
 
 OUTPUTS = {"pairs": "pairs", "boundaries": ["inputs", "targets", "position_ids", "cu_seqlens"]}
 STEPS = 5120  # ten times the ring

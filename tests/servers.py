@@ -9,9 +9,9 @@ import uuid
 import pytest
 from helpers import needs
 
-from plast_uring.bench import s3_server
-from plast_uring.bench.proxy import Proxy
-from plast_uring.bench.web_server import WebServer
+from plast_uring.tools.bench import s3_server
+from plast_uring.tools.bench.proxy import Proxy
+from plast_uring.tools.bench.web_server import WebServer
 
 NOWHERE = "http://127.0.0.1:1"
 S3_PAGE = 30  # files in a page of a listing

@@ -18,7 +18,8 @@ from rigs import to_numpy
 from test_foreign import VARIANTS, variant
 
 import plast_uring as pu
-from plast_uring.formats import detect, scanning
+from plast_uring.formats import detect
+from plast_uring.formats.tables import scanning
 
 EOS = 3
 BOUNDARY_FIELDS = {"position_ids", "segment_ids", "cu_seqlens", "max_seqlen"}

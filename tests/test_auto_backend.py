@@ -13,12 +13,12 @@ from extents import UNTOUCHED, page_aligned, random_job, write_files
 from helpers import needs_uring, raises, run_quietly, take, write_bare
 
 import plast_uring as pu
-from plast_uring.bench import auto_backend
-from plast_uring.bench.beyond_memory import cached_bytes
-from plast_uring.bench.data import write_shards
-from plast_uring.bench.job import drop_cache
 from plast_uring.engine import PAGE, Backend, Counters, Files, MmapEngine, Ring, backend, machine
 from plast_uring.engine._descriptors import Descriptors
+from plast_uring.tools.bench import auto_backend
+from plast_uring.tools.bench.beyond_memory import cached_bytes
+from plast_uring.tools.bench.data import write_shards
+from plast_uring.tools.bench.job import drop_cache
 
 pytestmark = needs_uring
 ROWS = 16  # in a job, each on a page of its own

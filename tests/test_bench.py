@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from helpers import URING_PROBLEM, needs
 
-from plast_uring.bench import beyond_memory, chart, job, loops
-from plast_uring.bench.data import write_shards
 from plast_uring.cli import main
 from plast_uring.engine import machine
+from plast_uring.tools.bench import beyond_memory, chart, job, loops
+from plast_uring.tools.bench.data import write_shards
 
 ROWS = 4 * job.BATCH_SIZE  # in each shard
 

@@ -16,14 +16,13 @@ import pytest
 from helpers import python_command, raises, run_quietly, take
 
 import plast_uring as pu
-from plast_uring.blocks import feeder
-from plast_uring.blocks.files import BlockFiles
-from plast_uring.cache import Cache, key
-from plast_uring.cache.store import _locked
+from plast_uring.dataset.blocks import feeder
+from plast_uring.dataset.blocks.files import BlockFiles
+from plast_uring.dataset.storage import Storage
 from plast_uring.engine import Backend, Counters, Ring
-from plast_uring.formats import scanning, tabular
-from plast_uring.remote import retrying
-from plast_uring.storage import Storage
+from plast_uring.files.cache import Cache, _locked, key
+from plast_uring.files.remote import retrying
+from plast_uring.formats.tables import scanning, tabular
 
 DOCUMENTS = foreign.documents(160, length=50)  # 8,000 tokens; a row group has 800 bytes, and its entry 808
 
@@ -246,7 +245,7 @@ def test_processes_share_each_block_and_each_scan(source, tmp_path):
 def test_a_killed_process_leaves_nothing_in_the_way(cache_dir, same):
     code = """
         import sys, time
-        from plast_uring.cache import Cache, key
+        from plast_uring.files.cache import Cache, key
         def parts():
             yield bytes(100)
             print(flush=True)
@@ -287,7 +286,7 @@ def test_a_program_that_ends_does_not_wait_for_blocks_either(source):
     code = """
         import os, sys, plast_uring as pu
         from plast_uring.formats import scanning, tabular
-        from plast_uring.remote.retrying import cancelled
+        from plast_uring.files.remote.retrying import cancelled
         scanning.BLOCK_BYTES, make = 100, tabular._Decoded.make
         def held(self, n):
             os.write(1, b"made")  # a thread that prints while the interpreter ends can abort it

@@ -24,10 +24,11 @@ from test_tokenizers import write_tokenizer
 from tools import EXPECTED, TOKEN_FIXTURES, error, fixture_arguments, flags, flip, output, result
 
 import plast_uring as pu
-from plast_uring import documents, export, verifying
-from plast_uring.export import reading, to_llmc, to_parquet
-from plast_uring.formats import megatron_index
-from plast_uring.paths import natural_order
+from plast_uring.dataset import documents
+from plast_uring.files.paths import natural_order
+from plast_uring.formats.native import megatron_index
+from plast_uring.tools import export, verifying
+from plast_uring.tools.export import reading, to_llmc, to_parquet
 
 DOCUMENTS = counting_documents([0, 30, 0, 0, 1, 7, 8, 9, 0, 25, 3, 3, 3, 0])
 

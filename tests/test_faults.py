@@ -27,8 +27,8 @@ from helpers import (
 
 import plast_uring as pu
 from plast_uring.deliver.host import HostBatches
-from plast_uring.prefetch import ReadAhead
-from plast_uring.reader import Reader
+from plast_uring.loader.prefetch import ReadAhead
+from plast_uring.loader.reader import Reader
 
 PRELUDE = """
         import os, sys, resource, pathlib, numpy as np, plast_uring as pu
@@ -235,7 +235,7 @@ def test_a_shard_past_4_gib_with_more_than_2_to_the_32_samples(tmp_path, config)
 @pytest.mark.parametrize("seq_len", [2, 2048])
 def test_memory_is_the_ring_and_a_little(tmp_path, config, seq_len):
     code = """
-        from plast_uring.bench.scaling import anonymous_bytes
+        from plast_uring.tools.bench.scaling import anonymous_bytes
         with open(folder / "sparse.bin", "wb") as file:
             file.truncate(2**40)
         before = anonymous_bytes()

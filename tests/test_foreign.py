@@ -20,7 +20,8 @@ from helpers import FIXTURES, contents, raises, run_quietly
 from tools import EXPECTED, overwrite, small_ring
 
 import plast_uring as pu
-from plast_uring.formats import detect, raw, scanning
+from plast_uring.formats import detect, raw
+from plast_uring.formats.tables import scanning
 
 
 class Variant(NamedTuple):

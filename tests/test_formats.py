@@ -14,8 +14,9 @@ from helpers import FIXTURES, contents, pretokenize, raises, texts_of, write_bar
 from tools import overwrite
 
 import plast_uring as pu
-from plast_uring import export, paths
-from plast_uring.formats import file_list, layout
+from plast_uring.files import file_list, paths
+from plast_uring.formats import layout
+from plast_uring.tools import export
 
 TEXTS = ["one", "three", "a longer document", "é", "last"]
 

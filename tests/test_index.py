@@ -16,8 +16,10 @@ from helpers import FIXTURES, contents, pretokenize, raises, texts_of, write_jso
 from tools import overwrite
 
 import plast_uring as pu
-from plast_uring import cli, json_lines
-from plast_uring.formats import access, offline_index, scanning, survey_file
+from plast_uring import cli
+from plast_uring.files import access
+from plast_uring.formats.tables import offline_index, scanning, survey_file
+from plast_uring.tools import json_lines
 
 DOCUMENTS = foreign.documents(30)
 WRITERS = {"parquet": foreign.parquet, "arrow": foreign.arrow, "vortex": foreign.vortex}

@@ -17,8 +17,8 @@ from test_tokenizers import write_tokenizer
 from tools import EXPECTED, TEXT_FIXTURES, TOKEN_FIXTURES, error, fixture_arguments, flags, output, result, small_ring
 
 import plast_uring as pu
-from plast_uring import documents
-from plast_uring.inspection import measures
+from plast_uring.dataset import documents
+from plast_uring.tools.inspection import measures
 
 LENGTHS = np.random.default_rng(0).choice([1, 2, 3, 7, 8, 9, 25], 60).tolist()
 DOCUMENTS = counting_documents(LENGTHS)

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from lockstep import reader_first
 
 import plast_uring as pu
-from plast_uring import documents as documents_module
+from plast_uring.dataset import documents as documents_module
 from plast_uring.deliver.host import HostBatches
+from plast_uring.loader.samples import windows
 from plast_uring.order import Packer
-from plast_uring.samples import windows
 
 EOS = 0
 

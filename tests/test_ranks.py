@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import raises
 
-from plast_uring.ranks import find_rank
+from plast_uring.loader.ranks import find_rank
 
 TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4"}
 

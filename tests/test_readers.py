@@ -14,10 +14,10 @@ import pytest
 from helpers import counting_documents, id_loader, ids, run_quietly, take, write_bare, write_documents
 
 import plast_uring as pu
-from plast_uring import reader_count
 from plast_uring.engine import Backend, Ring, machine
 from plast_uring.errors import BackendError, storage_error
-from plast_uring.reader import Reader
+from plast_uring.loader import reader_count
+from plast_uring.loader.reader import Reader
 
 
 def with_readers(data, config, readers, **options):

@@ -18,12 +18,12 @@ from servers import S3_PAGE, on
 from test_foreign import VARIANTS
 
 import plast_uring as pu
-from plast_uring import wiring
-from plast_uring.blocks.feeder import Feeder
-from plast_uring.blocks.ranges import Grid
-from plast_uring.contents import Contents
+from plast_uring.dataset.blocks.feeder import Feeder
+from plast_uring.dataset.blocks.ranges import Grid
+from plast_uring.dataset.places import Places
 from plast_uring.formats import detect
-from plast_uring.places import Places
+from plast_uring.loader import wiring
+from plast_uring.tools.contents import Contents
 
 SHAPE = {"seq_len": 16, "batch_size": 4, "backend": "mmap"}
 

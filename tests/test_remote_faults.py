@@ -18,11 +18,11 @@ from helpers import contents, counting_documents, python_command, raises, write_
 from servers import on
 
 import plast_uring as pu
-from plast_uring.bench.web_server import WebServer
-from plast_uring.blocks import ranges
-from plast_uring.remote import retrying, urls
-from plast_uring.remote.client import Client
-from plast_uring.remote.store import Range
+from plast_uring.dataset.blocks import ranges
+from plast_uring.files.remote import retrying, urls
+from plast_uring.files.remote.client import Client
+from plast_uring.files.remote.store import Range
+from plast_uring.tools.bench.web_server import WebServer
 
 SHAPE = {"seq_len": 64, "batch_size": 2, "block_samples": 16, "backend": "mmap", "output": "tokens"}
 TOKENS = 2**14
@@ -300,7 +300,7 @@ def test_an_interrupted_opening_keeps_the_listing_for_work_offline(site, tmp_pat
     url = put(site, tmp_path)
     assert epoch(loader_of(site, url)) == counting()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("plast_uring.remote.store.attempt", interrupt)
+        patch.setattr("plast_uring.files.remote.store.attempt", interrupt)
         pu.open_dataset(url)
     site.proxy.fault = lambda request: "drop"
     with pytest.warns(RuntimeWarning, match="last seen"):
@@ -309,7 +309,9 @@ def test_an_interrupted_opening_keeps_the_listing_for_work_offline(site, tmp_pat
 
 @pytest.mark.parametrize("name", ["download?key=", "get.php?token=", "tokens.bin?set=", "tokens.bin?sha="])
 def test_files_that_a_query_chooses_are_not_confused(site, monkeypatch, name):
-    monkeypatch.setattr("plast_uring.bench.web_server._version", lambda path: "same")  # as with equal times and sizes
+    monkeypatch.setattr(
+        "plast_uring.tools.bench.web_server._version", lambda path: "same"
+    )  # as with equal times and sizes
     for value in (1, 2):
         (site.folder / name.partition("?")[0]).write_bytes(np.full(8, value, "u2").tobytes())
         assert pu.open_dataset(f"{site.url}/{name}{value}", dtype="u2", format="raw").read(0, 8).tolist() == [value] * 8

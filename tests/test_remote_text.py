@@ -11,8 +11,9 @@ from helpers import FIXTURES, contents, pretokenize, raises, texts_of, write_jso
 from servers import on
 
 import plast_uring as pu
-from plast_uring import cli, export
+from plast_uring import cli
 from plast_uring.text import corpus, finding
+from plast_uring.tools import export
 
 
 def some_texts(count, length=40, seed=0):

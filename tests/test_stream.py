@@ -30,7 +30,8 @@ from servers import on
 import plast_uring as pu
 from plast_uring.stream import feed, files, shares, shelf, walk
 from plast_uring.stream.lane import Lane
-from plast_uring.text import encoders, lines, parquet, streams
+from plast_uring.text import lines, parquet, streams
+from plast_uring.tokenizer import encoders
 
 
 def documents(count, longest=60, tag="", seed=0):

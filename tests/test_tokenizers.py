@@ -12,7 +12,7 @@ from helpers import FIXTURES, IN_CI, pretokenize, raises, write_jsonl
 from inline import inline_jobs  # noqa: F401
 
 import plast_uring as pu
-from plast_uring.text import encoders, tokenizer_files
+from plast_uring.tokenizer import encoders, tokenizer_files
 
 GPT2 = "openai-community/gpt2"
 VOCABULARY = {"<unk>": 0, "<s>": 1, "</s>": 2, "a": 3, "b": 4, "</": 5, "s": 6, ">": 7}

@@ -12,7 +12,7 @@ from test_foreign import VARIANTS
 from test_tokenizers import write_tokenizer
 from tools import EXPECTED, error, fixture_arguments, flags, flip, output, result
 
-from plast_uring import verifying
+from plast_uring.tools import verifying
 
 
 def problems(capsys, *args):

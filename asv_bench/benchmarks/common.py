@@ -7,8 +7,8 @@ BENCH_CORPUS names a text corpus, BENCH_DIR a folder on the disk to measure, and
 import dataclasses
 import os
 
-from plast_uring.bench import suite
-from plast_uring.bench.measure import Results
+from plast_uring.tools.bench import suite
+from plast_uring.tools.bench.measure import Results
 
 
 def measure(group: str) -> Results:

@@ -1,5 +1,5 @@
-from plast_uring.bench import foreign_files, peer_loaders
-from plast_uring.bench.measure import Results
+from plast_uring.tools.bench import foreign_files, peer_loaders
+from plast_uring.tools.bench.measure import Results
 
 from . import common
 

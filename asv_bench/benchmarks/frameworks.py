@@ -1,4 +1,4 @@
-from plast_uring.bench.measure import Results
+from plast_uring.tools.bench.measure import Results
 
 from . import common
 

@@ -1,5 +1,5 @@
-from plast_uring.bench import remote
-from plast_uring.bench.measure import Results
+from plast_uring.tools.bench import remote
+from plast_uring.tools.bench.measure import Results
 
 from . import common
 

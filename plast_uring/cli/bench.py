@@ -7,10 +7,10 @@ import os
 import sys
 
 from .. import arguments
-from ..bench import chart, suite
-from ..bench.job import UNIT
-from ..bench.measure import Results
 from ..errors import ArgumentError, printable
+from ..tools.bench import chart, suite
+from ..tools.bench.job import UNIT
+from ..tools.bench.measure import Results
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,9 +4,9 @@ import argparse
 import dataclasses
 import json
 
-from .. import export
-from ..dataset import open_dataset
+from ..dataset.dataset import open_dataset
 from ..errors import printable
+from ..tools import export
 from . import opening
 
 

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bench import data
-from ..bench.job import BATCH_SIZE, SEQ_LEN
-from ..dataset import Dataset
+from ..dataset.dataset import Dataset
 from ..deliver import cuda
 from ..engine.backend import uring_problem
 from ..errors import DataError
-from ..loader import Loader
+from ..loader.loader import Loader
 from ..prepare import pretokenize
+from ..tools.bench import data
+from ..tools.bench.job import BATCH_SIZE, SEQ_LEN
 
 _TEXT_CHARS = 32 * 2**20
 _TIMED_STEPS = 5120  # ten times the ring

@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 import json
 
-from .. import indexing
 from ..errors import printable
+from ..tools import indexing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

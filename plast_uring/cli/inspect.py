@@ -4,11 +4,11 @@ import argparse
 import json
 from typing import Any
 
-from ..dataset import open_dataset
+from ..dataset.dataset import open_dataset
+from ..dataset.mixture import Mixture
 from ..errors import ArgumentError, StateError, printable, trying_to
-from ..inspection import Inspector, terminal, wording
-from ..mixture import Mixture
-from ..samples import PACKINGS
+from ..loader.samples import PACKINGS
+from ..tools.inspection import Inspector, terminal, wording
 from . import opening
 
 _SEQ_LEN = 2048

@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 import json
 
-from .. import verifying
 from ..errors import DataError, printable
+from ..tools import verifying
 from . import opening
 
 

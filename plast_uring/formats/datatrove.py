@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, printable
-from . import access, parallel, picking, raw
+from ..files import access, parallel
+from . import picking, raw
 from .layout import Boundaries, Layout, Request, Shards
-from .survey import rises
+from .tables.survey import rises
 
 NAME = "datatrove"
 RANK = 1

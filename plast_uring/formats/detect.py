@@ -20,13 +20,16 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from .. import arguments, paths, remote
-from ..cache import Cache
+from .. import arguments
 from ..config import Config
 from ..errors import ArgumentError
-from . import access, manifest, picking, tabular
+from ..files import access, paths, remote
+from ..files.cache import Cache
+from . import picking
 from .layout import Layout, Request, Shard, Shards
-from .table import Table
+from .native import manifest
+from .tables import tabular
+from .tables.table import Table
 
 _NO_CACHE = Cache(os.devnull, 0)  # tables are opened without a scan
 _STAND_FOR_FOLDER = ("/manifest.json", "/index.json", "/state.json", "/dataset_dict.json")
@@ -34,9 +37,13 @@ _STAND_FOR_FOLDER = ("/manifest.json", "/index.json", "/state.json", "/dataset_d
 
 @functools.cache
 def modules() -> dict[str, Any]:
-    names = [info.name for info in pkgutil.iter_modules([os.path.dirname(__file__)])]
-    found = [importlib.import_module(f"{__package__}.{name}") for name in names]
+    listed = sorted(pkgutil.walk_packages([os.path.dirname(__file__)], f"{__package__}."), key=_short_name)
+    found = [importlib.import_module(info.name) for info in listed]
     return {m.NAME: m for m in sorted((m for m in found if hasattr(m, "recognises")), key=lambda m: m.RANK)}
+
+
+def _short_name(info: pkgutil.ModuleInfo) -> str:
+    return info.name.removeprefix(f"{__package__}.").removeprefix("tables.")
 
 
 def describe(source: Any, config: Config, **options: Any) -> Layout:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cache import Cache
-from ..remote import Object
-from . import access, file_list
-from .file_list import FileList
+from ..files import access, file_list
+from ..files.cache import Cache
+from ..files.file_list import FileList
+from ..files.remote import Object
 
 
 class Boundaries(NamedTuple):

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError
-from . import access, file_list, picking, raw
+from ..files import access, file_list
+from . import picking, raw
 from .layout import Layout, Request, Shards
 
 NAME = "llmc"

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cache import Cache
 from ..errors import DataError
-from . import access, file_list, megatron_index, picking, raw
-from .file_list import FileList
+from ..files import access, file_list
+from ..files.cache import Cache
+from ..files.file_list import FileList
+from . import picking, raw
 from .layout import Boundaries, Layout, Request, Shards
-from .survey import Documents, Survey, rises
-from .survey_file import Finding
+from .native import megatron_index
+from .tables.survey import Documents, Survey, rises
+from .tables.survey_file import Finding
 
 NAME = "megatron"
 RANK = 1

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import cache
 from ..errors import DataError
-from . import access, parallel, picking, raw
+from ..files import access, cache, parallel
+from . import picking, raw
 from .layout import Layout, Request, Shard, Shards
 
 NAME = "npy"

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError
-from . import access, npy, picking, raw
-from .batches import numbers
+from ..files import access
+from . import npy, picking, raw
 from .layout import Layout, Request, Shards
-from .survey import Documents, Survey, rises
-from .survey_file import Finding
-from .table import decoding
+from .tables.batches import numbers
+from .tables.survey import Documents, Survey, rises
+from .tables.survey_file import Finding
+from .tables.table import decoding
 
 NAME = "olmo"
 RANK = 3

@@ -8,9 +8,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from .. import paths
 from ..errors import ArgumentError, DataError, MissingError, PlastError
-from . import access
+from ..files import access, paths
 from .layout import Request
 
 T = TypeVar("T")

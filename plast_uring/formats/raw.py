@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArgumentError, DataError, MissingError, printable
-from . import file_list, megatron_index, picking
+from ..files import file_list
+from . import picking
 from .layout import Layout, Request, Shards
+from .native import megatron_index
 
 NAME = "raw"
 RANK = 9

@@ -7,8 +7,8 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from .. import arguments
-from ..dataset import Dataset, open_dataset
-from ..remote import StorageOptions, is_remote
+from ..dataset.dataset import Dataset, open_dataset
+from ..files.remote import StorageOptions, is_remote
 
 
 def pretokenize(

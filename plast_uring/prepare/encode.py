@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import trying_to
+from ..formats.native.writer import ShardWriter
 from ..text import corpus
 from ..text.source import BadRow, Piece
-from ..text.tokenizer import Tokenizer
+from ..tokenizer.tokenizer import Tokenizer
 from .tasks import Result, Tools
-from .writer import ShardWriter
 
 BAD_ROWS_SUFFIX = ".bad"  # a line of JSON for each: the piece's number in the unit, the row and the reason
 

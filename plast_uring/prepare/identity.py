@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, DataError, printable
-from ..formats import manifest
-from ..formats.access import file_status
-from ..formats.manifest import Manifest
+from ..files.access import file_status
+from ..formats.native import manifest
+from ..formats.native.manifest import Manifest
 from ..text import corpus
 from ..text.source import TextFile
 from . import output

@@ -14,13 +14,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from .. import arguments, paths, remote
+from .. import arguments
 from ..errors import ArgumentError, DataError, ExistsError
-from ..formats import manifest, native
-from ..formats.access import file_status
-from ..formats.manifest import Manifest
-from ..text import columns, corpus, finding, iterable, tokenizer_files
-from ..text import tokenizer as tokenizers
+from ..files import paths, remote
+from ..files.access import file_status
+from ..formats.native import manifest
+from ..formats.native import reader as native
+from ..formats.native.manifest import Manifest
+from ..text import columns, corpus, finding, iterable
+from ..tokenizer import tokenizer as tokenizers
+from ..tokenizer import tokenizer_files
 from . import identity, output, report, shuffle, units, upload
 from .encode import Recipe, Unit
 from .journal import Journal

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import trying_to
-from ..formats.manifest import ShardEntry
+from ..formats.native.manifest import ShardEntry
 from . import output
 from .tasks import Result
 

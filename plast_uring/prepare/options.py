@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import arguments
 from ..errors import ArgumentError, ArgumentTypeError
-from ..formats import manifest
+from ..formats.native import manifest
 from ..text import corpus, plain
 
 ON_ERROR = ("raise", "skip")

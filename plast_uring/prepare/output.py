@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import DataError, ExistsError, trying_to
-from ..formats import manifest, native
+from ..formats.native import manifest
+from ..formats.native import reader as native
 
 JOB_FILE = "job.json"  # while the work folder has it, the folder's content is worth keeping
 _LOCK = "lock"  # the names of all lock files begin so

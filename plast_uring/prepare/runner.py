@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from ..errors import DataError
-from ..formats.manifest import ShardEntry
-from ..text import encoders
+from ..formats.native.manifest import ShardEntry
+from ..tokenizer import encoders
 from . import shuffle
 from .encode import Recipe
 from .feed import Feed

@@ -20,11 +20,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..errors import DataError, trying_to
-from ..formats.manifest import ShardEntry
+from ..formats.native.manifest import ShardEntry
+from ..formats.native.writer import ShardWriter
 from . import units
 from .encode import Recipe
 from .tasks import Result, Tools
-from .writer import ShardWriter
 
 MIN_PART_BYTES = 8 * 2**20
 MAX_PART_BYTES = 512 * 2**20

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..errors import PlastError, WorkerError
-from ..formats.manifest import ShardEntry
-from ..text import corpus, encoders
+from ..formats.native.manifest import ShardEntry
+from ..text import corpus
+from ..tokenizer import encoders
 
 ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # for a worker
 

@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import cache, remote
 from ..errors import ArgumentError, ExistsError, trying_to
-from ..formats import access, manifest, native
+from ..files import access, cache, remote
+from ..formats.native import manifest
+from ..formats.native import reader as native
 from . import output
 
 VERSION = 1

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .. import arguments, remote
+from .. import arguments
 from ..config import Config, resolve
 from ..errors import ArgumentTypeError
+from ..files import remote
 
 
 class TextStream:

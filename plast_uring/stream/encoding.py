@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..errors import DataError
 from ..prepare.options import stored_dtype
-from ..text import encoders, tokenizer, tokenizer_files
+from ..tokenizer import encoders, tokenizer, tokenizer_files
 
 # Two tokenizers with one vocabulary and other rules seldom agree on this. Saved states depend on it.
 _PROBE = "The  quick brown Fox's 12,345.678 jumps;\n\n\tdef unbelievably(x): return x ** 2  # café ﬁn 東京 Привет 🙂 "

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from ..deliver import Batches, Delivery, Output, Rows, Segments, Target
 from ..errors import ArgumentError, DataError, PlastError
+from ..files.remote import is_url
+from ..loader.pipeline import BasePipeline
+from ..loader.prefetch import ReadAhead
+from ..loader.reader import Chunk
 from ..order import Schedule
-from ..pipeline import BasePipeline
-from ..prefetch import ReadAhead
-from ..reader import Chunk
-from ..remote import is_url
-from ..text.encoders import Encoder
+from ..tokenizer.encoders import Encoder
 from . import shares
 from .api import TextStream
 from .lane import Lane, Mark, Trail

@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..errors import DataError, trying_to
-from ..formats.access import file_status
+from ..files.access import file_status
 from ..text import corpus, jsonl, parquet, plain, source, streams
 from ..text.source import Batch, Piece, TextFile
 from .shares import Turns

@@ -4,14 +4,15 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from .. import arguments, ranks
+from .. import arguments
 from ..config import resolve
 from ..deliver import find_target
 from ..errors import ArgumentError, ArgumentTypeError
-from ..loader import Loader
+from ..loader import ranks
+from ..loader.loader import Loader
+from ..loader.output_arguments import Ids, choose_output
+from ..loader.samples import PACKINGS
 from ..order import Cursor, Schedule
-from ..output_arguments import Ids, choose_output
-from ..samples import PACKINGS
 from . import shares, state
 from .api import TextStream
 from .feed import Progress, TextPipeline

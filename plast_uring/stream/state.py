@@ -5,8 +5,8 @@ from typing import Any
 
 from .. import arguments
 from ..errors import ArgumentError, StateError
+from ..loader.state import check_version, damage, refuse
 from ..order import Schedule
-from ..state import check_version, damage, refuse
 from . import shares
 from .api import TextStream
 from .feed import Progress

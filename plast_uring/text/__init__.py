@@ -1,1 +1,1 @@
-"""Documents in: a reader for each text format, and the tokenizers."""
+"""Documents in: a reader for each text format."""

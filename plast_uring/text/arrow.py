@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..formats import access
+from ..files import access
 from . import columnar, streams
 from .source import Block, Piece, TextFile
 

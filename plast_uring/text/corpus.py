@@ -12,9 +12,9 @@ from typing import Any
 import xxhash
 
 from ..errors import DataError, printable, trying_to
-from ..formats import parallel
-from ..formats.access import file_status
-from ..remote import Object
+from ..files import parallel
+from ..files.access import file_status
+from ..files.remote import Object
 from . import arrow, iterable, json_array, jsonl, lines, parquet, plain, sharded, streams, table
 from .source import END, BadRow, Batch, Block, Piece, TextFile, whole
 

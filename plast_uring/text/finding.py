@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .. import paths, remote
 from ..config import Config
 from ..errors import ArgumentError, DataError, MissingError, StorageError, trying_to
-from ..formats import access, native, offline_index, zephon_index
+from ..files import access, paths, remote
+from ..formats.native import reader as native
+from ..formats.tables import offline_index, zephon_index
 from . import sharded, streams
 
 _NOT_CORPUS = re.compile(

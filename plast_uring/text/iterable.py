@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
-from .. import remote
 from ..errors import ArgumentError, ArgumentTypeError, trying_to
+from ..files import remote
 from . import columns, source, streams
 from .source import BadRow, Batch, Block, Piece, RowProblem, TextFile
 

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Iterator
 
 from ..errors import DataError
-from ..formats import access, detect
-from ..formats.table import Table
+from ..files import access
+from ..formats import detect
+from ..formats.tables.table import Table
 from . import arrow, columns, parquet, source
 from .source import BATCH_BYTES, END, Batch, Block, Piece, RowProblem, TextFile
 

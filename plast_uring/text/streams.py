@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..errors import DataError
-from ..formats import access
-from ..remote import Object
-from ..remote.stream import Stream
+from ..files import access
+from ..files.remote import Object
+from ..files.remote.stream import Stream
 from .source import BATCH_BYTES
 
 HEAD_BYTES = 64 * 1024  # what `peek` shows of a new stream

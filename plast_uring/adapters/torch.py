@@ -1,0 +1,209 @@
+"""`TokenDataset`: a loader for code that insists on a torch `DataLoader`."""
+
+import contextlib
+import fcntl
+import json
+import multiprocessing.context
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..deliver.target import missing
+from ..errors import ArgumentError, StateError, trying_to
+from ..loader.loader import Loader
+from ..order import MixedSchedule
+
+try:
+    from torch.utils.data import IterableDataset, get_worker_info
+except ModuleNotFoundError as error:
+    raise missing("torch") from error
+
+__all__ = ["TokenDataset"]
+_UNPREPARED = "Leave this DataLoader out of accelerator.prepare, or pass a plast_uring.Loader in its place."
+_ENDLESS = (
+    "workers have read ahead in this endless stream, so a new loop cannot tell where the last one stopped. "
+    "Keep one iterator, pass num_workers=0, or first call load_state_dict."
+)
+
+
+class TokenDataset(IterableDataset):  # type: ignore[misc]
+    """An `IterableDataset` of whole batches, for `DataLoader(dataset, batch_size=None)`. It takes `Loader`'s arguments.
+
+    Without workers it behaves as a `Loader`. Workers take the steps in turn, so the batches come once each and in the
+    same order. Each of their loops is one epoch, and only a `StatefulDataLoader` can tell how far they have got.
+    """
+
+    def __init__(self, data: Any, **loader_arguments: Any) -> None:
+        self._loader = Loader(data, **{"framework": "torch", "copy": True, **loader_arguments})
+        self._board = _Board()
+        self._resumed = False  # in a worker: its own state was loaded, and holds for its next loop
+        self._named: int | None = None  # by set_epoch, so that the next loop of workers stays in this epoch
+        self._loaded = False
+        self._prepared = False  # by Accelerate
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        if worker is None:
+            with self._board.open() as board:
+                if board.get("joined"):
+                    self._loader.load_state_dict(board["start"])
+                    self._next_epoch(board)
+                board.clear()
+            self._named = None
+            return iter(self._loader)
+        self._loader._check_turns()
+        self._join(worker.id, worker.num_workers, worker.seed - worker.id)
+        return self._work(worker.id)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. If it is the current one, the position is kept."""
+        caller = sys._getframe(1).f_globals.get("__name__")  # a prepared DataLoader calls this before each loop
+        if caller == "accelerate.data_loader":
+            self._prepared = True
+            if self._loader._schedule.world_size > 1:
+                raise ArgumentError(f"Accelerate would split batches that are already this rank's share. {_UNPREPARED}")
+            if self._loaded:
+                raise ArgumentError(f"Accelerate counts epochs from 0, and would undo the loaded state. {_UNPREPARED}")
+        with self._board.open() as board:
+            if board.get("joined"):
+                self._catch_up(board, epoch)
+        self._loader.set_epoch(epoch)
+        self._named = self._loader.epoch
+        self._post()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loader's state; in a worker, that worker's."""
+        if self._prepared:
+            raise StateError(f"Accelerate reads a batch ahead, so this state would skip one. {_UNPREPARED}")
+        if (worker := get_worker_info()) is not None:
+            return {"worker": self._turn(worker), "loader": self._loader.state_dict()}
+        with self._board.open() as board:
+            if board.get("joined"):
+                raise StateError(
+                    "workers read ahead, so this process cannot tell which batches were used. Take the state from "
+                    "torchdata's StatefulDataLoader, or pass num_workers=0."
+                )
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        worker = get_worker_info()
+        if worker is None:
+            self._loader.load_state_dict(state_dict)
+            self._loaded = True
+            self._post()
+        elif state_dict.get("worker") == self._turn(worker):
+            self._loader.load_state_dict(state_dict["loader"])
+            self._resumed = True
+        else:
+            raise StateError(
+                "each worker has its own place, so a state fits only the same num_workers, global batch size and "
+                "weights of a mixture. Resume with those; a run with num_workers=0 may change them."
+            )
+
+    def _turn(self, worker: Any) -> list[Any]:
+        """All that decides which steps are a worker's, beside its loader's state."""
+        schedule = self._loader._schedule
+        weights = schedule.blend.digest if isinstance(schedule, MixedSchedule) else None
+        return [worker.id, worker.num_workers, schedule.global_batch, weights]
+
+    def _catch_up(self, board: dict[str, Any], epoch: int) -> None:
+        """Before `set_epoch`, move the loader to where the last loop of workers stopped, as far as that is known."""
+        loader = self._loader
+        loader.load_state_dict(board["start"])
+        if epoch != loader.epoch and not isinstance(loader._schedule, MixedSchedule):
+            return
+        if self._ran_to_the_end(board, f"its batches of epoch {epoch} come again"):
+            loader.seek(len(loader))
+
+    def _post(self) -> None:
+        """Tell workers, which may be running already, where their next loop starts."""
+        if self._named != self._loader.epoch:  # some trainers call set_epoch before they load a state
+            self._named = None
+        with self._board.open() as board:
+            board.clear()
+            board.update(start=self._loader.state_dict(), epoch_named=self._named is not None)
+
+    def _join(self, worker: int, workers: int, seed: int) -> None:
+        """Move this worker's loader to its first step. The first worker to arrive decides where the loop starts."""
+        loader = self._loader
+        with self._board.open() as board:
+            is_new = worker in board.get("joined", [worker]) or board["loop"] != [workers, seed]
+            if not self._resumed and "start" in board:
+                loader.load_state_dict(board["start"])
+            if is_new:
+                if not self._resumed and "joined" in board:
+                    self._next_epoch(board)
+                elif not self._resumed and not board.get("epoch_named") and not loader._steps_left():
+                    loader.set_epoch(loader.epoch + 1)
+                board.update(start=loader.state_dict(), loop=[workers, seed], joined=[], finished=[])
+            board["joined"].append(worker)
+        loader.set_epoch(loader.epoch)  # so that the next line moves nothing
+        iter(loader)  # refuses a loader that was made before its process had a rank
+        loader._take_turns(0 if self._resumed else worker, workers)
+        self._resumed = False
+        self._report(worker)
+
+    def _next_epoch(self, board: dict[str, Any]) -> None:
+        """Go on after a loop of workers, with the loader at its start."""
+        epoch = self._loader.epoch
+        self._ran_to_the_end(board, f"the rest of epoch {epoch} is skipped, unless set_epoch says where to start")
+        self._loader.set_epoch(epoch + 1)
+
+    def _ran_to_the_end(self, board: dict[str, Any], consequence: str) -> bool:
+        """Whether the last loop of workers finished its epoch. If not, nobody knows where it stopped, so warn."""
+        if self._loader._schedule.repeat:
+            raise ArgumentError(_ENDLESS)
+        if len(board["finished"]) >= board["loop"][0]:
+            return True
+        warnings.warn(
+            f"a loop with workers was left early, so {consequence}. Keep one iterator or pass num_workers=0 to go on "
+            "from where it stopped.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        return False
+
+    def _work(self, worker: int) -> Iterator[Any]:
+        """Stop short of the loader's own move to the next epoch: other workers may have steps left in this one."""
+        while self._loader._steps_left():
+            batch = self._loader._next()
+            self._report(worker)
+            yield batch
+
+    def _report(self, worker: int) -> None:
+        if not self._loader._steps_left():
+            with self._board.open() as board:
+                if worker in board.get("joined", ()):
+                    board["finished"].append(worker)
+
+
+class _Board:
+    """A little JSON that a dataset shares with its workers, which die or keep stale copies of everything else.
+
+    It is a file in memory with no name, so a killed job leaves nothing behind.
+    """
+
+    def __init__(self) -> None:
+        descriptor = os.memfd_create("plast_uring epoch")
+        weakref.finalize(self, os.close, descriptor)
+        self._path = f"/proc/{os.getpid()}/fd/{descriptor}"
+
+    def __reduce__(self) -> Any:
+        if multiprocessing.context.get_spawning_popen() is None:  # a copy, not a worker
+            return _Board, ()
+        return object.__new__, (_Board,), vars(self)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[dict[str, Any]]:
+        with trying_to("reach the process that made this TokenDataset"), open(self._path, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            content = json.loads(file.read() or b"{}")
+            yield content
+            text = json.dumps(content).encode()
+            os.pwrite(file.fileno(), text.ljust(file.tell()), 0)  # one call, because a worker may be killed

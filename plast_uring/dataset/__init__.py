@@ -1,0 +1,1 @@
+"""One stream of tokens over many shards, and mixtures of such streams."""

@@ -1,0 +1,80 @@
+"""A remote shard that needs no decoding, as blocks that are ranges of its bytes."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ...files.cache import key
+from ...files.remote import Object
+from ...files.remote.store import Range
+from ...formats.layout import Blocks, Shard
+
+_PART_BYTES = 2**20  # bounds the memory of a request. Shorter parts cost more, in hand-overs of the GIL
+
+
+class Grid(NamedTuple):
+    """Where a dataset is cut. Cuts that are those of the block shuffle keep ranks from fetching each other's tokens."""
+
+    tokens: int
+    first: int = 0  # a token at which there is a cut
+    overlap: int = 0  # tokens that a block shares with the next, since its last sample reads them
+    parts: int = 1  # into which the tokens between two cuts are cut again
+
+    def cuts(self, start: int, stop: int) -> NDArray[np.int64]:
+        step = self.tokens // self.parts
+
+        def first_from(token: int) -> int:
+            run, within = divmod(token - self.first, self.tokens)
+            return run * self.parts + min(self.parts, -(-within // step))
+
+        runs, parts = np.divmod(np.arange(first_from(start), first_from(stop)), self.parts)
+        return np.asarray(self.first + runs * self.tokens + parts * step, np.int64)
+
+
+class Ranges:
+    def __init__(self, shard: Shard, first_token: int, width: int, grid: Grid) -> None:
+        assert isinstance(shard.status, Object)
+        self._file = shard.status
+        cuts = grid.cuts(first_token, first_token + shard.tokens) - first_token
+        lead = grid.overlap if first_token and 0 in cuts[:1] else 0  # all that the shard before needs of this one
+        cuts = np.unique(np.concatenate([[0, min(lead, shard.tokens - 1)], cuts]))
+        lasts = np.minimum(np.append(cuts[1:] + grid.overlap, shard.tokens), shard.tokens) - 1
+        self.ends = _bytes_of(shard, lasts, width) + width
+        self.starts = np.append(_bytes_of(shard, cuts, width), self.ends[-1])
+        self.ends = np.maximum(self.ends, self.starts[1:])
+        self.key = key(self._file.key, xxhash.xxh3_128_hexdigest(self.starts.tobytes() + self.ends.tobytes()))
+
+    def make(self, block: int) -> Iterable[NDArray[Any]]:
+        parts = self._file.parts(Range(int(self.starts[block]), int(self.ends[block]), _PART_BYTES))
+        return (np.frombuffer(part, np.uint8) for part in parts)
+
+
+class Decoded:
+    """Blocks that are decoded from a remote file. They ask for room only afterwards, as the file may need some too."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self.key, self.starts = blocks.key, blocks.starts
+
+    def make(self, block: int) -> Iterable[NDArray[Any]]:
+        return list(self._blocks.make(block))
+
+
+def blocks_of(shard: Shard, first_token: int, width: int, grid: Grid) -> Blocks | None:
+    if not shard.is_remote or not shard.tokens:
+        return shard.blocks
+    return Ranges(shard, first_token, width, grid) if shard.blocks is None else Decoded(shard.blocks)
+
+
+def _bytes_of(shard: Shard, tokens: NDArray[np.int64], width: int) -> NDArray[np.int64]:
+    if shard.runs is None:
+        return shard.offset + tokens * width
+    if shard.runs.regular:
+        run, stride = shard.runs.regular
+        return shard.offset + tokens // run * stride + tokens % run * width
+    firsts, offsets = shard.runs.table()
+    runs = np.searchsorted(firsts, tokens, "right") - 1
+    return np.asarray(offsets[runs] + (tokens - firsts[runs]) * width, np.int64)

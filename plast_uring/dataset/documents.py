@@ -1,0 +1,125 @@
+"""Where a dataset's documents end: from its index, or after a separator if it has none."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ..errors import ArgumentError, DataError
+from ..formats import Boundaries, Shard
+from .dataset import Dataset
+
+BY_INDEX = -1
+_WINDOW = 2**18  # entries or tokens that a scan holds at a time
+
+
+def separator(dataset: Dataset) -> int:
+    """The id after which documents end, or BY_INDEX."""
+    if dataset.num_documents is not None:
+        return BY_INDEX
+    if dataset._layout.eos is None:
+        raise ArgumentError(
+            f"{dataset} does not record where documents end, which packing, masking and the boundary fields need. "
+            "Pass eos=, the id that ends a document, to open_dataset."
+        )
+    return dataset._layout.eos
+
+
+def boundaries(shard: Shard) -> Boundaries:
+    """With arrays whose addresses compiled code can use."""
+    assert shard.documents is not None
+    table = shard.documents.boundaries()
+    lengths = None if table.lengths is None else np.ascontiguousarray(table.lengths, np.int32)
+    return table._replace(places=np.ascontiguousarray(table.places, np.int64), lengths=lengths)
+
+
+def damaged(table: Boundaries) -> DataError:
+    return DataError(
+        f"{table.path} is damaged or was truncated: its documents do not fit the shard. "
+        "Restore it, or write the dataset again."
+    )
+
+
+def identity(dataset: Dataset) -> str:
+    """Changes with the documents, and reads none of the index. It may also change when they do not."""
+    shards = dataset._layout.shards
+    columns = np.stack([shards.files.table[:, 2], shards.documents, shards.index_times])
+    remote = [shard.status.st_ctime_ns for shard in shards.unusual.values() if shard.is_remote]
+    return repr((dataset._fingerprint, separator(dataset), xxhash.xxh3_128_hexdigest(columns.tobytes()), *remote))
+
+
+def ends(dataset: Dataset) -> Iterator[NDArray[np.int64]]:
+    """The ends of all documents, in parts of bounded size. They never fall, but may repeat or be 0."""
+    eos, first, total = separator(dataset), dataset._first, dataset.num_tokens
+    if eos == BY_INDEX:
+        for shard, start in zip(dataset._layout.shards, dataset._starts.tolist(), strict=False):
+            if shard.tokens and first - shard.tokens < start < first + total:
+                for part in _ends_in(shard):
+                    yield np.clip(part + (start - first), 0, total)
+    else:
+        for start in range(0, total, _WINDOW):
+            yield np.flatnonzero(dataset._read(start, min(start + _WINDOW, total)) == eos) + (start + 1)
+    yield np.array([total], np.int64)
+
+
+def are_known(dataset: Dataset) -> bool:
+    return dataset.num_documents is not None or dataset._layout.eos is not None
+
+
+def lengths(dataset: Dataset) -> Iterator[NDArray[np.int64]]:
+    """The length of every document, empty ones too, in parts of bounded size. No part is empty."""
+    if dataset.num_documents is None:
+        done = 0
+        for part in ends(dataset):
+            if len(part) and part[-1] > done:
+                yield np.diff(part, prepend=done)
+                done = int(part[-1])
+        return
+    first, stop = dataset._first_document, dataset._first_document + dataset.num_documents
+    for shard in dataset._layout.shards:
+        assert shard.documents is not None
+        if first < shard.documents.count and stop > 0:
+            at = 0
+            for part in lengths_in(shard):
+                if len(wanted := part[max(0, first - at) : max(0, stop - at)]):
+                    yield wanted
+                at += len(part)
+        first, stop = first - shard.documents.count, stop - shard.documents.count
+
+
+def lengths_in(shard: Shard) -> Iterator[NDArray[np.int64]]:
+    """Likewise for one shard that has an index, all of which is checked first."""
+    assert shard.documents is not None
+    for _ in _ends_in(shard):
+        pass
+    table, done = boundaries(shard), 0
+    for at in range(len(table.places) - shard.documents.count, len(table.places), _WINDOW):
+        if table.lengths is None:  # the last places are the documents' ends
+            part = np.diff(table.places[at : at + _WINDOW] // table.unit, prepend=done)
+        else:
+            part = table.lengths[at : at + _WINDOW].astype(np.int64)
+        done += int(part.sum())
+        yield part
+    if done != shard.tokens:
+        raise damaged(table)
+
+
+def _ends_in(shard: Shard) -> Iterator[NDArray[np.int64]]:
+    table = boundaries(shard)
+    size, count = shard.tokens * table.unit, len(table.places)
+    for at in range(0, count, _WINDOW):
+        places = table.places[at : at + _WINDOW + 1].copy()
+        if at + _WINDOW >= count:
+            places = np.append(places, size)
+        tokens = places // table.unit
+        steps = np.diff(tokens)
+        if (
+            not 0 <= places.min() <= places.max() <= size
+            or steps.min() < 0
+            or (tokens * table.unit != places).any()
+            or (table.lengths is not None and (table.places[0] or (steps != table.lengths[at : at + _WINDOW]).any()))
+        ):
+            raise damaged(table)
+        yield tokens
+    yield np.array([shard.tokens], np.int64)

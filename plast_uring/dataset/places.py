@@ -1,0 +1,106 @@
+"""Where each token of a stream lies: in which shard, run and block. It also reads them, for those with no engine."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._gather import copy_ranges
+from ..files import parallel
+from ..files.access import read_exactly
+from ..files.cache import Cache
+from ..formats import Layout, Shard, Shards
+from ..order._extents import into_blocks, locate
+from .blocks.files import BlockFiles
+from .blocks.ranges import Grid, blocks_of
+
+_READ_BYTES = 4 * 2**20
+_PLAIN_GRID = Grid(2**17)
+
+
+class Places:
+    """Files are numbered as the shards are, and the blocks of all shards follow them."""
+
+    def __init__(self, layouts: Sequence[Layout], cache: Cache | None, grids: Sequence[Grid] = ()) -> None:
+        self._arguments = (layouts, cache, grids)
+        self.shards = shards = Shards.joined([layout.shards for layout in layouts])
+        self.starts = shards.starts
+        self.widths = np.repeat([own.dtype.itemsize for own in layouts], [len(own.shards) for own in layouts])
+        self._tables: dict[int, NDArray[np.int64]] = {}
+        self._runs = None  # rows of `Runs` in _extents.pyx, which point into the tables
+        for number, shard in shards.unusual.items():
+            if shard.runs is not None:
+                self._runs = np.zeros((len(shards), 4), np.int64) if self._runs is None else self._runs
+                if shard.runs.regular:
+                    self._runs[number, :2] = shard.runs.regular
+                else:
+                    self._tables[number] = table = shard.runs.table()
+                    self._runs[number, 2:] = table.shape[1] - 1, table.ctypes.data
+        self.blocks = None
+        if not all(layout.in_place for layout in layouts):
+            assert cache is not None
+            sources = []
+            for layout, grid in zip(layouts, grids or [_PLAIN_GRID] * len(layouts), strict=True):
+                firsts = itertools.accumulate((shard.tokens for shard in layout.shards), initial=0)
+                for shard, first in zip(layout.shards, firsts, strict=False):
+                    sources.append(blocks_of(shard, first, layout.dtype.itemsize, grid))
+            self.blocks = BlockFiles(sources, cache)
+            self.blocks.require(1, "the largest block")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Places, self._arguments
+
+    def known_files(self) -> NDArray[np.int64]:
+        """Each shard's size, inode and time of modification. The size is 0 if it is read through blocks."""
+        table = self.shards.files.table[:, :3].copy()
+        table[[number for number, shard in self.shards.unusual.items() if shard.blocks or shard.is_remote], 0] = 0
+        return table
+
+    def extents(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
+        extents = locate(spans, self.starts, self.shards.offsets, self.widths, self._runs)
+        return extents if self.blocks is None else into_blocks(extents, self.blocks.first_blocks, self.blocks.bounds)
+
+    def find(self, token: int) -> tuple[int, int, int]:
+        """The number of a token's shard, its byte there, and the tokens from it to the end of its run."""
+        number = int(np.searchsorted(self.starts, token, "right")) - 1
+        shard, within = self.shards[number], token - int(self.starts[number])
+        first, end, offset = 0, shard.tokens, shard.offset
+        if number in self._tables:
+            firsts, offsets = self._tables[number]
+            run = int(np.searchsorted(firsts, within, "right")) - 1
+            first, end, offset = int(firsts[run]), int(firsts[run + 1]), int(offsets[run])
+        elif shard.runs is not None and shard.runs.regular:
+            tokens, stride = shard.runs.regular
+            run = within // tokens
+            first, end, offset = run * tokens, (run + 1) * tokens, offset + run * stride
+        return number, offset + (within - first) * int(self.widths[number]), end - within
+
+    def read(self, start: int, stop: int, out: NDArray[np.uint8]) -> None:
+        if start == stop:
+            return
+        extents = self.extents(np.array([[start, stop - start, 0]], np.int64))
+
+        def read_file(own: NDArray[np.int64]) -> None:
+            file = int(own[0, 0])
+            if self.blocks is not None and file >= len(self.shards):
+                copy_ranges(self.blocks.fetch(file - len(self.shards)), own[:, 1], own[:, 2], out, own[:, 3])
+            else:
+                for near in np.split(own, np.flatnonzero(np.diff(own[:, 1] // _READ_BYTES)) + 1):
+                    _read_together(self.shards[file], near, out)
+
+        by_file = np.split(extents, np.flatnonzero(np.diff(extents[:, 0])) + 1)
+        remote = self.blocks is not None and self.blocks.any_fetched
+        list(parallel.in_order(read_file, by_file, remote=True) if remote else map(read_file, by_file))
+
+
+def _read_together(shard: Shard, extents: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+    _, offsets, lengths, places = extents.T
+    first, size = int(offsets[0]), int(offsets[-1] + lengths[-1] - offsets[0])
+    if len(extents) == 1:
+        read_exactly(shard.path, first, out[places[0] : places[0] + size].data, shard.status)
+    else:
+        content = np.empty(size, np.uint8)
+        read_exactly(shard.path, first, content.data, shard.status)
+        copy_ranges(content, offsets - first, lengths, out, places)

@@ -1,0 +1,1 @@
+"""Bytes, wherever they lie: on a local disk or behind a URL."""

@@ -1,0 +1,106 @@
+"""What servers said about their files, kept in the cache for the other ranks, for later runs and for work offline.
+
+An answer stands if it is younger than this process, and than this process's last use of it. So the ranks of a run
+share one request, while a new run, or a second opening, sees what is there now.
+"""
+
+import contextlib
+import json
+import os
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ...errors import printable
+from .. import cache
+from ..cache import CacheError
+from . import retrying
+
+VERSION = 1
+_SHARED_S = 120.0  # ranks that start together have all opened their data by then
+_CHECKSUM_BYTES = 8
+_used_at: dict[str, float] = {}
+
+
+class Answers:
+    """Those that one opening rests on."""
+
+    def __init__(self, store: cache.Cache, anew: bool) -> None:
+        self._anew = anew
+        self._cache = store
+        self._names: set[str] = set()
+        self._pid = os.getpid()
+        self.opened_at = self._oldest = time.time()
+        self._offline = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_names": set(), "_pid": 0}
+
+    def get(self, question: Any, ask: Callable[[], Any], lasting: bool = False) -> Any:
+        """`ask` gives plain JSON."""
+        if self._anew:
+            return ask()
+        name = f"{cache.key(VERSION, question)}.answer"
+        found: dict[str, Any] = {}
+
+        def stands(content: NDArray[np.uint8]) -> bool:
+            text, checksum = content[:-_CHECKSUM_BYTES].tobytes(), content[-_CHECKSUM_BYTES:].tobytes()
+            if xxhash.xxh3_64_digest(text) != checksum:
+                return False
+            found.update(json.loads(text))
+            return lasting or self._offline or self._is_current(name, found)
+
+        def make() -> tuple[int, list[bytes]]:
+            new = {"at": time.time(), "by": [os.getpid(), os.getppid()], "trouble": None}
+            token = retrying.has_fallback.set(bool(found))
+            try:
+                new["answer"] = json.loads(json.dumps(ask()))
+            except retrying.UnreachableError as error:
+                if not found:
+                    raise
+                new["trouble"] = str(error).partition(". ")[0]
+            finally:
+                retrying.has_fallback.reset(token)
+            found.update(new, made=True)
+            text = json.dumps({key: value for key, value in found.items() if key != "made"}).encode()
+            return len(text) + _CHECKSUM_BYTES, [text, xxhash.xxh3_64_digest(text)]
+
+        try:
+            self._cache.fetch(name, make, stands)
+        except CacheError:  # text can be read with no cache
+            if not found.get("made"):
+                make()
+        self._names.add(name)
+        self._oldest = min(self._oldest, self._oldest if lasting else found["at"])
+        _used_at[name] = time.time()
+        if found["trouble"] and not self._offline:
+            self._offline = True
+            message = f"{found['trouble']}. Going on with the files as they were last seen, and with what is cached."
+            warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+        return found["answer"]
+
+    def discard(self) -> None:
+        """They have turned out to be stale."""
+        for name in list(self._names):
+            with contextlib.suppress(OSError):
+                os.unlink(self._cache.path(name))
+
+    def _is_current(self, name: str, found: dict[str, Any]) -> bool:
+        if self._pid != os.getpid():  # a worker should see what its parent saw
+            return bool(found["at"] >= self._oldest)
+        since = max(_used_at.get(name, 0.0), _started_at(), time.time() - _SHARED_S)
+        return since < found["at"] <= time.time() and os.getpid() not in found["by"]
+
+
+def _started_at() -> float:
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            ticks = int(file.read().rpartition(b")")[2].split()[19])
+    except (OSError, ValueError, IndexError):
+        return time.time()
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")

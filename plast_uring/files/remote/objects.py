@@ -1,0 +1,188 @@
+"""One version of a remote file. Whatever is read from it is of that version, or is an error."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ...errors import DataError, MissingError
+from .. import cache
+from ..cache import CacheError
+from .retrying import ChangedError, Failure, changed
+from .store import CHUNK_BYTES, Entry, Range, RangeIgnored
+
+if TYPE_CHECKING:
+    from .tree import Tree
+
+PAGE_BYTES = 2**16
+_CHECKSUM_BYTES = 8
+_CHUNKS_AHEAD = 8
+
+
+class Object:
+    """It has the fields of `os.stat_result` that we use. With a `witness`, the entry is what a manifest promises."""
+
+    st_ino = 0
+
+    def __init__(self, tree: "Tree", url: str, entry: Entry, witness: "Object | None" = None) -> None:
+        self.tree = tree
+        self.url = url
+        self.entry = entry
+        self._witness = witness
+        self._seen = None if witness else entry
+
+    @property
+    def st_size(self) -> int:
+        return self.entry.size
+
+    @property
+    def st_mtime_ns(self) -> int:
+        """Servers tell whole seconds at best, so the fraction stands for the version."""
+        return max(0, int(self.entry.modified_s) - 1) * 10**9 + self.st_ctime_ns % 10**9
+
+    @property
+    def st_ctime_ns(self) -> int:
+        return int(self.key[:15], 16)
+
+    @functools.cached_property
+    def key(self) -> str:
+        size, version, _, nonce = self.entry
+        return cache.key(self.tree.store.identity(self.url), size, version, nonce, self._witness is None)
+
+    def fetch(self, start: int, stop: int) -> Any:
+        """A buffer with these bytes, which the cache does not keep."""
+        parts = list(self.parts(Range(start, stop)))
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def parts(self, wanted: Range) -> Iterable[Any]:
+        """As `fetch`, in buffers that come as they arrive. Taking them needs no room in the cache."""
+        start, stop = wanted[:2]
+        if start >= stop:
+            return []
+        with contextlib.suppress(OSError), open(self.tree.cache.path(self._whole), "rb", buffering=0) as file:
+            if len(content := os.pread(file.fileno(), stop - start, start)) == stop - start:
+                return [content]
+        if not self.tree.ignores_range:
+            try:
+                parts = self._requested(wanted)
+                return itertools.chain([next(parts)], parts)
+            except RangeIgnored:
+                self.tree.ignores_range = True
+        if self.st_size <= self.tree.cache.limit // 2:
+            return [self.mapped()[start:stop].data]
+        return self._requested(wanted._replace(skip=True))
+
+    def read(self, start: int, stop: int) -> bytes:
+        """For headers and indexes: the cache keeps the pages around them."""
+        if start >= stop:
+            return b""
+        first = start - start % PAGE_BYTES
+        return self.kept(first, min(self.st_size, stop + -stop % PAGE_BYTES))[start - first : stop - first]
+
+    def kept(self, start: int, stop: int) -> bytes:
+        """These bytes, or all of a small file, become an entry of the cache."""
+        first, end = (0, self.st_size) if self.st_size <= 4 * PAGE_BYTES else (start, stop)
+        fetched = []
+
+        def make() -> tuple[int, list[Any]]:
+            fetched.append(self.fetch(first, end))
+            return end - first + _CHECKSUM_BYTES, [fetched[0], xxhash.xxh3_64_digest(fetched[0])]
+
+        def is_sound(content: NDArray[np.uint8]) -> bool:
+            return xxhash.xxh3_64_digest(content[: end - first].data) == content[end - first :].tobytes()
+
+        try:
+            content = self.tree.cache.fetch(f"{cache.key(self.key, first, end)}.page", make, is_sound)
+        except CacheError:  # text can be read with no cache
+            content = fetched[0] if fetched else self.fetch(first, end)
+        return bytes(content[start - first : stop - first])
+
+    def mapped(self) -> NDArray[np.uint8]:
+        """All of a file that is not empty, by way of the cache."""
+        size = self.st_size
+        return self.tree.cache.fetch(self._whole, lambda: (size, self._all()), lambda kept: len(kept) == size, True)
+
+    def local_path(self) -> str:
+        self.mapped()
+        return self.tree.cache.path(self._whole)
+
+    @property
+    def _whole(self) -> str:
+        return f"{self.key}.whole"
+
+    def _all(self) -> Iterator[bytes]:
+        size, done = self.st_size, 0
+        pending: collections.deque[Future[bytes]] = collections.deque()
+        with contextlib.suppress(RangeIgnored), ThreadPoolExecutor(_CHUNKS_AHEAD) as threads:
+            starts = iter(range(0, 0 if self.tree.ignores_range else size, CHUNK_BYTES))
+            while (start := next(starts, None)) is not None or pending:
+                if start is not None:
+                    chunk = self._requested(Range(start, min(size, start + CHUNK_BYTES)))
+                    pending.append(threads.submit(copy_context().run, b"".join, chunk))
+                if start is None or len(pending) == _CHUNKS_AHEAD:
+                    yield (part := pending.popleft().result())
+                    done += len(part)
+        yield from self._requested(Range(done, size, skip=True))
+
+    def _requested(self, wanted: Range) -> Iterator[bytes]:
+        """After a failure, the next request is for the rest. Only parts that are given renew the tries."""
+        store, start = self.tree.store, wanted.start
+        parts: Iterator[bytes] | None = None
+
+        def request() -> bytes:
+            nonlocal parts
+            try:
+                if parts is None:
+                    rest = wanted._replace(start=start, skip=wanted.skip or start > wanted.start)
+                    parts, seen = store.read(self.url, self._seen or self.entry, rest)
+                    self._check(seen)
+                return next(parts)
+            except Failure as failure:
+                parts = None
+                if failure.status == 416:
+                    self._check(Entry(-1, ""))
+                raise
+
+        try:
+            while start < wanted.stop:
+                yield (part := store.attempt(f"read {self.url}", request))
+                start += len(part)
+        except (ChangedError, MissingError):
+            self.tree.answers.discard()
+            raise
+
+    def _check(self, seen: Entry) -> None:
+        if self._seen is None and self._witness is not None:
+            self.tree.confirm(self._witness)
+            if seen.size != self.st_size:
+                raise DataError(
+                    f"{self.url} does not have the {self.st_size} bytes that its manifest calls for. Copy it again."
+                )
+            if seen.modified_s > self.tree.answers.opened_at:
+                raise changed(self.url)
+            self._seen = self._seen or seen
+        if self._seen is None or seen[:2] != self._seen[:2]:
+            raise changed(self.url)
+
+
+class Url(str):
+    """The path of a remote file, which takes its version and the way to its server along, to other processes too."""
+
+    object: Object
+
+    def __new__(cls, known: Object) -> "Url":
+        url = super().__new__(cls, known.url)
+        url.object = known
+        return url
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Url, (self.object,)

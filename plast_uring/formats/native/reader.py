@@ -1,0 +1,83 @@
+"""Our format: `NAME.bin` and `NAME.idx` for each shard, and a manifest that is written last."""
+
+import os
+import re
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import ArgumentError, DataError
+from ...files import access, file_list
+from ...files.file_list import FileList
+from .. import picking
+from ..layout import Layout, Request, Shards
+from . import manifest, megatron_index
+
+NAME = manifest.FORMAT
+RANK = 0
+SUFFIXES = ()
+WORK_FOLDER = ".unfinished"  # exists from the start of a job until its manifest is in place
+TOKENIZER_FILE = "tokenizer.json"
+_SHARD_FILE = re.compile(r"shard_[0-9]{5,}\.(bin|idx)")
+
+
+def shard_name(number: int) -> str:
+    return f"shard_{number:05d}"
+
+
+def is_own_file(name: str) -> bool:
+    """Whether a job writes a file of this name."""
+    return name in (manifest.NAME, manifest.REPORT, TOKENIZER_FILE) or _SHARD_FILE.fullmatch(name) is not None
+
+
+def recognises(request: Request) -> bool:
+    return any(map(request.has, (manifest.NAME, WORK_FOLDER, f"{shard_name(0)}.idx")))
+
+
+def describe(request: Request) -> Layout:
+    folder = request.folder
+    if folder is None:
+        raise ArgumentError(f"{request.place} is a file. Name the folder that holds {manifest.NAME}.")
+    picking.no_split(request)
+    if not access.exists(os.path.join(folder, manifest.NAME)):
+        raise DataError(
+            f"{folder} has no {manifest.NAME}, so the dataset is unfinished: its job is still running or was stopped, "
+            "or a copy is incomplete. Run the pretokenize job to its end, or copy the folder again. "
+            "For Megatron's own files, pass format='megatron'."
+        )
+    content, columns = manifest.read_apart(folder)
+    dtype, vocabulary = np.dtype(content.dtype), content.tokenizer["vocabulary_sha256"]
+    found = shards(folder, columns, dtype.itemsize, content.boundaries)
+    return Layout(NAME, dtype, found, content.highest_id, content.bos, content.eos, vocabulary)
+
+
+def shards(folder: str, columns: manifest.Columns, width: int, with_documents: bool) -> Shards:
+    tokens, counts = np.array(columns.tokens, np.int64), np.array(columns.documents, np.int64)
+    data = _sized([f"{folder}/{name}.bin" for name in columns.names], tokens * width)
+    files = _sized([f"{folder}/{name}.idx" for name in columns.names], megatron_index.size(counts))
+    return Shards.plain(
+        data, tokens, 0, _Indexes(files, counts, tokens, width) if with_documents else None, columns.xxh3
+    )
+
+
+def _sized(paths: list[str], sizes: NDArray[np.int64]) -> FileList:
+    files = file_list.find(paths, sizes)
+    for number in np.flatnonzero(files.sizes != sizes)[:1]:
+        size, wanted = files.sizes[number], sizes[number]
+        raise DataError(
+            f"{paths[number]} is {'truncated' if size < wanted else 'too long'}: it has {size} bytes, and the "
+            f"manifest calls for {wanted}. Copy it again, or pretokenize again with overwrite."
+        )
+    return files
+
+
+@dataclass(frozen=True, eq=False)
+class _Indexes:
+    files: FileList
+    counts: NDArray[np.int64]
+    tokens: NDArray[np.int64]
+    width: int
+
+    def __getitem__(self, number: int) -> megatron_index.Index:
+        return megatron_index.Index(*self.files[number], int(self.counts[number]), int(self.tokens[number]), self.width)

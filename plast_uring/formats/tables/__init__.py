@@ -1,0 +1,1 @@
+"""Formats with rows and columns."""

@@ -1,0 +1,112 @@
+"""Arrow's IPC files and streams, and the folders of `save_to_disk`. Uncompressed batches are read in place."""
+
+import os
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...files import access
+from .. import picking
+from ..layout import Request
+from .batches import Batch, BatchTable, trimmed
+from .table import ALL, Table
+
+NAME = "arrow"
+RANK = 2
+SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
+_FILE_MAGIC = b"ARROW1\0\0"
+_MARKER = b"\xff\xff\xff\xff"  # before each message
+
+
+def recognises(request: Request) -> bool:
+    # The marker alone could be two tokens, so it counts only where the user has not said that there are bare ones.
+    return picking.is_named(request, SUFFIXES, (_FILE_MAGIC,) if request.dtype else (_FILE_MAGIC, _MARKER))
+
+
+def tables(request: Request) -> list[Table]:
+    if not request.has("state.json"):
+        return [ArrowTable(access.find(path)) for path in picking.shards(request, SUFFIXES)]
+    picking.no_split(request)
+    path = os.path.join(request.place, "state.json")
+    with picking.parsing(path):
+        files = [access.inside(request.place, entry["filename"]) for entry in access.read_json(path)["_data_files"]]
+        if not files or len(set(files)) < len(files):
+            raise ValueError("it lists no file, or one twice")
+    return [ArrowTable(access.find(path)) for path in files]
+
+
+class ArrowTable(BatchTable):
+    def ipc(self) -> tuple[NDArray[np.uint8], NDArray[np.uint8] | None]:
+        """The bytes of the file or stream, and the mapping in which they lie."""
+        mapping = self.file.mapped()
+        return mapping, mapping
+
+    def schema(self) -> Any:
+        import pyarrow as pa
+
+        return pa.ipc.open_stream(_stream(self.ipc()[0])).schema
+
+    def batches(self, column: str | None, start: int, stop: int) -> Iterator[Batch]:
+        import pyarrow as pa
+
+        content, mapping = self.ipc()
+        stream = _stream(content)
+        fields = None if column is None else [pa.ipc.open_stream(stream).schema.names.index(column)]
+        part, first = (stream, 0) if (start, stop) == (0, ALL) else _part(stream, start, stop)
+        source = pa.BufferReader(part)
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        for rows in pa.ipc.open_stream(source, options=options):
+            if (wanted := trimmed(rows, first, start, stop)).num_rows:
+                yield Batch(wanted, mapping=mapping)
+            first += rows.num_rows
+        if source.tell() != source.size():
+            raise ValueError("its batches end before it does")
+
+
+def _stream(content: NDArray[np.uint8]) -> Any:
+    """A file is a stream between a magic and a footer. A stream that was cut between batches would pass for whole."""
+    import pyarrow as pa
+
+    if content[: len(_FILE_MAGIC)].tobytes() == _FILE_MAGIC:
+        if content[-6:].tobytes() != _FILE_MAGIC[:6]:
+            raise ValueError("it is truncated")
+        (footer,) = struct.unpack("<I", content[-10:-6].tobytes())
+        content = content[len(_FILE_MAGIC) : max(0, len(content) - 10 - footer)]
+        content = content[int(np.argmax(content[:64] != 0)) // 8 * 8 :]  # some writers pad the magic further
+    if content[-8:].tobytes() != _MARKER + bytes(4):
+        raise ValueError("it lacks the mark at the end of an Arrow stream, so it is truncated or unfinished")
+    return pa.py_buffer(content)
+
+
+def _part(stream: Any, start: int, stop: int) -> tuple[Any, int]:
+    """A stream of just the batches with these rows, and its first row. Nothing is unpacked to find them."""
+    import pyarrow as pa
+
+    kept, first, end = [], 0, 0
+    for message in pa.ipc.MessageReader.open_stream(stream):
+        if message.type == "record batch":
+            end += _batch_rows(message.metadata.to_pybytes())
+            if end <= start:
+                first = end
+                continue
+        kept.append(message.serialize())
+        if end >= stop:
+            break
+    return pa.py_buffer(b"".join(kept)), first
+
+
+def _batch_rows(metadata: bytes) -> int:
+    """`Message.header.length` from a FlatBuffer that pyarrow has verified, and whose fields it does not show."""
+
+    def field(table: int, number: int) -> int:
+        fields = table - struct.unpack_from("<i", metadata, table)[0]
+        present = 4 + 2 * number < struct.unpack_from("<H", metadata, fields)[0]
+        offset = struct.unpack_from("<H", metadata, fields + 4 + 2 * number)[0] if present else 0
+        return table + offset if offset else 0
+
+    header = field(struct.unpack_from("<I", metadata)[0], 2)
+    length = field(header + struct.unpack_from("<I", metadata, header)[0], 0)
+    return struct.unpack_from("<q", metadata, length)[0] if length else 0

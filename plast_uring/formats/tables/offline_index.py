@@ -1,0 +1,117 @@
+"""`plast_uring.index`: a survey kept beside the shards, which spares every machine the scan."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import xxhash
+
+from ...errors import PlastError, printable, trying_to
+from ...files import access, parallel, paths
+from ...files.access import File
+from . import survey, survey_file
+from .survey_file import Finding
+
+NAME = "plast_uring.index"
+_SAMPLE_BYTES = 32 * 1024
+
+
+def write(folder: str, about: dict[str, Any], files: Sequence[File], scans: Sequence[Callable[[], Finding]]) -> str:
+    """Replace the folder's index, all at once. Returns its path."""
+
+    def findings() -> Iterator[Finding]:
+        for file, (facts, arrays) in zip(files, survey.scan_all(scans), strict=True):
+            known = {"name": os.path.relpath(file.path, folder), "stamp": file.stamp, "sample": _sample(file)}
+            yield Finding(known | facts, arrays)
+
+    path, part = os.path.join(folder, NAME), os.path.join(folder, f".{NAME}.{os.getpid()}")
+    with trying_to(f"write {path}"):
+        try:
+            with open(part, "wb") as out:
+                survey_file.write(out, about, findings())
+                os.fsync(out.fileno())
+            os.replace(part, path)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(part)
+    return path
+
+
+def for_tokens(format: str, files: Sequence[File], column: str | None, whole: bool) -> survey.Results | None:
+    def suits(about: dict[str, Any]) -> bool:
+        columns = {entry["column"] for entry in about["files"]}
+        return (about["format"], about["holds"]) == (format, "tokens") and (
+            about["column"] == column or columns == {column}
+        )
+
+    results = load(files, suits, whole)
+    # A copy has other time stamps. Blocks are checked as they are decoded, but nothing would check runs.
+    for file, entry in zip(files, results.entries, strict=True) if results else ():
+        if entry["stamp"] != file.stamp and "offset" in entry:
+            return None
+    return results
+
+
+def check(files: Sequence[File]) -> None:
+    """Warn if the folder's index is stale for those of its files that are of the indexed kind."""
+    path = os.path.join(os.path.dirname(files[0].path), NAME)
+    try:
+        names = [entry["name"] for entry in survey_file.parse(access.find(path).mapped())["files"]]
+        suffixes = {os.path.splitext(name)[1] for name in names}
+    except PlastError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise survey.damaged_index(path, error) from None
+    if alike := [file for file in files if os.path.splitext(file.path)[1] in suffixes]:
+        load(alike, lambda about: True, whole=True)
+
+
+def load(files: Sequence[File], suits: Callable[[dict[str, Any]], bool], whole: bool) -> survey.Results | None:
+    """The entries for these files from the index in their folder, if it `suits`. A stale one gives a warning.
+
+    `whole` says that the user named the folder, so that no file may have gone from it.
+    """
+    folder = paths.common_folder(file.path for file in files)
+    access.return_to(files[0].path)
+    path = os.path.join(folder, NAME)
+    if not access.exists(path):
+        return None
+    content = access.find(path).mapped()
+    try:
+        about = survey_file.parse(content)
+        if not suits(about):
+            return None
+        by_path = {access.inside(folder, entry["name"]): entry for entry in about["files"]}
+        problem = _staleness(files, by_path, whole)
+    except PlastError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise survey.damaged_index(path, error) from None
+    if problem:
+        message = f"the index {path} is stale: {problem}. The files are read in its place. Run `plast-uring index`."
+        warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+        return None
+    return survey.Results(path, content, [by_path[file.path] for file in files], is_index=True)
+
+
+def _staleness(files: Sequence[File], by_path: dict[str, Any], whole: bool) -> str | None:
+    for file in files:
+        if file.path not in by_path or by_path[file.path]["stamp"][0] != file.size:
+            return f"{file.path} {'has another size' if file.path in by_path else 'is not in it'}"
+    for path in sorted(by_path.keys() - {file.path for file in files}) if whole else ():
+        if not access.exists(path):
+            return f"{path} is gone"
+    touched = [file for file in files if by_path[file.path]["stamp"] != file.stamp]
+    samples = parallel.in_order(_sample, touched, remote=access.is_url(files[0].path))
+    for file, sample in zip(touched, samples, strict=True):
+        if sample != by_path[file.path]["sample"]:
+            return f"{file.path} has changed"
+    return None
+
+
+def _sample(file: File) -> str:
+    """Of both ends, where formats keep their schema, sizes and statistics."""
+    tail = max(_SAMPLE_BYTES, file.size - _SAMPLE_BYTES)
+    return xxhash.xxh3_64_hexdigest(file.read(0, _SAMPLE_BYTES) + file.read(tail, _SAMPLE_BYTES))

@@ -1,0 +1,120 @@
+"""The scan of one table: where its documents end, and either the runs of its tokens or blocks to decode."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ...errors import DataError
+from ...files import access, parallel
+from .survey_file import Finding
+from .table import ALL, Rows, Table, token_column
+
+BLOCK_BYTES = 2**20  # smaller row groups, batches and frames are decoded several at a time
+_SAMPLE_BYTES = 4096
+
+
+class BlockHash:
+    """Of a block's tokens and rows, however a library cuts them into batches."""
+
+    def __init__(self) -> None:
+        self._tokens, self._lengths = xxhash.xxh3_64(), xxhash.xxh3_64(seed=1)
+
+    def add(self, rows: Rows) -> NDArray[np.uint8]:
+        tokens = rows.joined()
+        self._tokens.update(tokens.data)
+        self._lengths.update(rows.lengths.tobytes())
+        return tokens
+
+    @property
+    def value(self) -> int:
+        return (self._tokens.intdigest() ^ self._lengths.intdigest()) >> 1
+
+
+def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None) -> Finding:
+    column = token_column(table, column, dtype)
+    outline = table.outlined() if access.is_url(table.file.path) else None  # it spares the download
+    parts = (rows for rows in (outline or table).tokens(column, dtype, 0, ALL) if len(rows.lengths))
+    first = next(parts, None)
+    if first is None:
+        facts = {"column": column, "dtype": None, "rows": 0, "tokens": 0, "digest": "empty"}
+        return Finding(facts, {"documents": np.zeros(1, np.int64)})
+    tally = _Tally(table.file.path, first.dtype, table.file if outline else None)
+    counted = tally.count(itertools.chain([first], parts))
+    where = _blocks(counted) if first.base is None else _runs(counted)
+    if where is None:  # only some batches are compressed
+        tally = _Tally(table.file.path, first.dtype)
+        where = _blocks(tally.count(table.tokens(column, dtype, 0, ALL)))
+    documents = np.cumsum(np.concatenate(tally.lengths))
+    tally.digest.update(documents.data)
+    facts = {"column": column, "dtype": first.dtype.name, "rows": tally.rows, "tokens": int(documents[-1])}
+    facts["digest"] = tally.digest.hexdigest()
+    return Finding(facts | where.facts, {"documents": documents, **where.arrays})
+
+
+class _Tally:
+    """Saved states depend on the digest, so it can never change. A packed and an unpacked shard have the same."""
+
+    def __init__(self, path: str, dtype: np.dtype[Any], outlined: access.File | None = None) -> None:
+        self._path, self._dtype, self._outlined = path, dtype, outlined
+        self.rows = 0
+        self.lengths = [np.zeros(1, np.int64)]
+        self.digest = xxhash.xxh3_64()
+
+    def count(self, parts: Iterable[Rows]) -> Iterator[Rows]:
+        for rows in parts:
+            if rows.dtype != self._dtype:
+                raise DataError(f"{self._path} has both {self._dtype} and {rows.dtype} rows. Write it with one type.")
+            numbers = np.arange(self.rows, self.rows + len(rows.lengths))
+            chosen = (numbers & (numbers - 1) == 0) | (numbers % 1024 == 0)
+            sizes = np.minimum(rows.lengths[chosen] * rows.dtype.itemsize, _SAMPLE_BYTES)
+            for sample in self._samples(rows, list(zip(rows.offsets[chosen].tolist(), sizes.tolist(), strict=True))):
+                self.digest.update(sample)
+            self.rows += len(rows.lengths)
+            self.lengths.append(rows.lengths)
+            yield rows
+
+    def _samples(self, rows: Rows, ranges: list[tuple[int, int]]) -> Iterator[Any]:
+        if (file := self._outlined) is None:
+            return (rows.content[offset : offset + size].data for offset, size in ranges)
+        return parallel.in_order(lambda own: file.read(*own), ranges, remote=True)
+
+
+def _runs(parts: Iterable[Rows]) -> Finding | None:
+    found = []
+    for rows in parts:
+        if not (filled := rows.lengths > 0).any():
+            continue
+        if rows.base is None:
+            return None
+        found.append((rows.offsets[filled] + rows.base, rows.lengths[filled]))
+        width = rows.dtype.itemsize
+    if not found:
+        return Finding({}, {})
+    offsets, lengths = map(np.concatenate, zip(*found, strict=True))
+    ends = offsets + lengths * width
+    (heads,) = np.nonzero(np.append(True, offsets[1:] != ends[:-1]))
+    firsts = np.append((np.cumsum(lengths) - lengths)[heads], lengths.sum())
+    facts: dict[str, Any] = {"offset": int(offsets[0])}
+    if len(heads) == 1:
+        return Finding(facts, {})
+    sizes, strides = np.diff(firsts), np.diff(offsets[heads])
+    if (sizes == sizes[0]).all() and (strides == strides[0]).all():
+        return Finding(facts | {"regular": [int(sizes[0]), int(strides[0])]}, {})
+    return Finding(facts, {"runs": np.stack([firsts, np.append(offsets[heads], ends[-1])])})
+
+
+def _blocks(parts: Iterable[Rows]) -> Finding:
+    """The table has three rows: each block's first row, first byte and hash. A last column has the ends."""
+    table, digest, row, byte = [[0, 0, 0]], BlockHash(), 0, 0
+    for rows in parts:
+        if rows.entry and byte - table[-1][1] >= BLOCK_BYTES and rows.lengths.any():
+            table[-1][2], digest = digest.value, BlockHash()
+            table.append([row, byte, 0])
+        byte += len(digest.add(rows))
+        row += len(rows.lengths)
+    table[-1][2] = digest.value
+    return Finding({}, {"blocks": np.array([*table, [row, byte, 0]], np.int64).T} if byte else {})

@@ -1,0 +1,126 @@
+"""From the tables of any format to a layout, by way of a survey."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import arguments
+from ...errors import ArgumentError, DataError
+from ...files import cache
+from .. import picking
+from ..layout import Layout, Request, Shard, Shards
+from . import offline_index, scanning
+from .survey import Documents, Survey, damaged_index, rises
+from .table import Table
+
+
+def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
+    files = [table.file for table in tables]
+    survey = Survey(
+        files,
+        [name, request.column, str(request.dtype), [table.settings for table in tables]],
+        [functools.partial(scanning.scan, table, request.column, request.dtype) for table in tables],
+        request.cache,
+        functools.partial(offline_index.for_tokens, name, files, request.column, request.folder is not None),
+    )
+    results = survey.results
+    try:
+        filled = [(file.path, facts) for file, facts in zip(files, results.entries, strict=True) if facts["tokens"]]
+        if not filled:
+            raise DataError(f"the dataset at {request.place} holds no tokens. Check the path, or write it again.")
+        first_path, first = filled[0]
+        for path, facts in filled:
+            for key, remedy in (("column", "Pass column="), ("dtype", "Open them separately")):
+                if facts[key] != first[key]:
+                    raise ArgumentError(
+                        f"{first_path} and {path} differ in the {key} of their tokens ({first[key]!r} and "
+                        f"{facts[key]!r}). {remedy}."
+                    )
+        dtype = arguments.integer_dtype(f"the type in {results.path}", first["dtype"])
+        shards = [_shard(table, survey, number, dtype) for number, table in enumerate(tables)]
+    except (ArgumentError, DataError):
+        raise
+    except (ValueError, LookupError, TypeError) as error:
+        raise damaged_index(results.path, error) from None
+    return Layout(name, dtype, Shards.of(shards), column=first["column"])
+
+
+def _shard(table: Table, survey: Survey, number: int, dtype: np.dtype[Any]) -> Shard:
+    facts, file = survey.facts(number), table.file
+    tokens, rows = picking.count(facts, "tokens", 2**48), picking.count(facts, "rows", 2**48)
+    shard = Shard(*file, tokens, documents=Documents(survey, number, rows, tokens), digest=str(facts["digest"]))
+    size = tokens * dtype.itemsize
+    if not tokens:
+        return shard
+    if "blocks" in facts["arrays"]:
+
+        def fits(flat: NDArray[np.int64]) -> bool:
+            first_rows, starts, _ = flat.reshape(3, -1)
+            return rises(first_rows, 0, rows) and rises(starts, 0, size) and bool(np.diff(starts).all())
+
+        blocks = survey.array(number, "blocks", fits).reshape(3, -1).copy()
+        key = cache.key(file.path, file.stamp, facts["column"], dtype.name, blocks.tolist())
+        return shard._replace(blocks=_Decoded(table, facts["column"], dtype, key, blocks))
+    offset, regular = picking.count(facts, "offset"), None
+    if "regular" in facts:
+        run, stride = regular = picking.count(facts["regular"], 0), picking.count(facts["regular"], 1)
+        if not run or tokens % run or stride < run * dtype.itemsize:
+            raise ValueError(f"its runs do not fit {file.path}")
+        size = (tokens // run - 1) * stride + run * dtype.itemsize
+    if offset + size > file.size:
+        raise ValueError(f"it has more tokens than {file.path} can hold")
+    if regular or "runs" in facts["arrays"]:
+        shard = shard._replace(runs=_Runs(regular, survey, number, tokens, dtype.itemsize, file.size))
+    return shard._replace(offset=offset)
+
+
+@dataclass(frozen=True, slots=True)
+class _Runs:
+    regular: tuple[int, int] | None
+    survey: Survey
+    number: int
+    tokens: int
+    width: int
+    file_size: int
+
+    def table(self) -> NDArray[np.int64]:
+        return self.survey.array(self.number, "runs", self._fits).reshape(2, -1)
+
+    def _fits(self, flat: NDArray[np.int64]) -> bool:
+        firsts, offsets = flat.reshape(2, -1)
+        sizes = np.diff(firsts) * self.width
+        in_file = 0 <= offsets.min() <= offsets.max() <= self.file_size
+        return bool(rises(firsts, 0, self.tokens) and in_file and sizes.all() and (sizes <= np.diff(offsets)).all())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Decoded:
+    """The bare tokens of a table. Each block is compared with what the scan saw, so a stale index cannot shift any."""
+
+    table: Table
+    column: str
+    dtype: np.dtype[Any]
+    key: str
+    blocks: NDArray[np.int64]
+
+    @property
+    def starts(self) -> NDArray[np.int64]:
+        return self.blocks[1, :]
+
+    def make(self, block: int) -> Iterator[NDArray[np.uint8]]:
+        (start, stop), (byte, end), (expected, _) = self.blocks[:, block : block + 2].tolist()
+        digest = scanning.BlockHash()
+        for rows in self.table.tokens(self.column, self.dtype, start, stop):
+            tokens = digest.add(rows)
+            if (byte := byte + len(tokens)) > end:
+                break
+            yield tokens
+        if byte != end or digest.value != expected:
+            raise DataError(
+                f"rows {start} to {stop} of {self.table.file.path} are not as they were when it was scanned. Restore "
+                "the file, or run `plast-uring index` again if it has an index, and open the dataset again."
+            )

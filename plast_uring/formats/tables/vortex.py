@@ -1,0 +1,50 @@
+"""Vortex, decoded by its own library."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...errors import DependencyError
+from ...files import access
+from .. import picking
+from ..layout import Request
+from . import zephon_index
+from .batches import BATCH_ROWS, Batch, BatchTable
+from .table import Table, decoding
+
+NAME = "vortex"
+RANK = 2
+SUFFIXES = (".vortex",)
+
+
+def recognises(request: Request) -> bool:
+    return picking.is_named(request, SUFFIXES, (b"VTXF",))
+
+
+def tables(request: Request) -> list[Table]:
+    files = zephon_index.in_order(request.folder, picking.shards(request, SUFFIXES))
+    return [VortexTable(access.find(path)) for path in files]
+
+
+class VortexTable(BatchTable):
+    def schema(self) -> Any:
+        return self._open().dtype.to_arrow_schema()
+
+    def count(self) -> int:
+        with decoding(self.file.path):
+            return len(self._open())
+
+    def batches(self, column: str | None, start: int, stop: int) -> Iterator[Batch]:
+        file = self._open()
+        scan = file.to_repeated_scan(None if column is None else [column], batch_size=BATCH_ROWS)
+        if start < (stop := min(stop, len(file))):
+            yield from map(Batch, scan.execute(row_range=(start, stop)).to_arrow())
+
+    def _open(self) -> Any:
+        try:
+            import vortex
+        except ImportError:
+            raise DependencyError(
+                f"{self.file.path} is a Vortex file, which needs Vortex's library. Run `pip install vortex-data`, "
+                "or `pip install '.[vortex]'` in the checkout."
+            ) from None
+        return vortex.open(self.file.local_path(), without_segment_cache=True)

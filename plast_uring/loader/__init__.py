@@ -1,0 +1,1 @@
+"""The loader: from a position in the order to a batch, read ahead in the background."""

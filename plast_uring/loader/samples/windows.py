@@ -1,0 +1,68 @@
+"""Packing by concatenation: sample i starts at token `i * seq_len`."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import order
+from ...dataset import documents
+from ...dataset.dataset import Dataset
+from ...deliver import Output, Rows, Segments
+from ...formats import Boundaries, Shards
+from .base import Placement, Samples
+
+_MAX_MAPPED = 16384  # of the 65,530 mappings that Linux allows a process
+
+
+class Windows(Samples):
+    _tables: NDArray[np.int64]  # rows of `Table` in order/_windows.pyx
+    _mapped: dict[int, Boundaries]
+    _max_mapped: int
+
+    def __init__(self, datasets: Sequence[Dataset], output: Output) -> None:
+        super().__init__(datasets, output)
+        self.counts = [(dataset.num_tokens - output.row_tokens) // output.seq_len + 1 for dataset in datasets]
+        self.plans = [None] * len(datasets)
+        self._needs_documents = output.needs_documents
+        if self._needs_documents:
+            self._shards = Shards.joined([dataset._layout.shards for dataset in datasets])
+            self._starts = self._shards.starts
+            self._separators = np.array([documents.separator(dataset) for dataset in datasets], np.int64)
+
+    def for_one_thread(self, among: int = 1) -> Self:
+        own = copy.copy(self)
+        if self._needs_documents:
+            own._tables, own._mapped = np.zeros((len(self._shards), 4), np.int64), {}
+            own._max_mapped = _MAX_MAPPED // among
+        return own
+
+    def place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
+        seq_len, row_tokens = self._output.seq_len, self._output.row_tokens
+        return Placement(*order.windows(source_ids, sample_ids, self.first_tokens, seq_len, row_tokens, self.row_bytes))
+
+    def segments(self, rows: Rows) -> Segments | None:
+        if not self._needs_documents:
+            return None if rows.sample_ids[-1, -1] >= 0 else self._whole_rows(rows)
+        job = (rows.source_ids, rows.sample_ids, self.first_tokens, self._separators, self._starts, self._tables)
+        if len(self._mapped) > self._max_mapped:
+            self._tables[...] = 0
+            self._mapped.clear()
+        for shard in order.unmapped(*job, self._output.seq_len):
+            self._map(shard)
+        found = order.segments(rows.tokens, *job, self._output.seq_len)
+        if isinstance(found, int):
+            raise documents.damaged(self._mapped[found])
+        return Segments(*found)
+
+    def _map(self, shard: int) -> None:
+        self._mapped[shard] = table = documents.boundaries(self._shards[shard])
+        lengths = 0 if table.lengths is None else table.lengths.ctypes.data
+        self._tables[shard] = table.places.ctypes.data, lengths, len(table.places), table.unit
+
+    def _whole_rows(self, rows: Rows) -> Segments:
+        total, real = rows.sample_ids.size, int((rows.sample_ids >= 0).sum())
+        first = np.minimum(np.arange(total + 1, dtype=np.int64), real)
+        return Segments(first, np.full(real, self._output.seq_len, np.int32), np.ones(total, np.uint8))

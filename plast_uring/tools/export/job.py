@@ -1,0 +1,114 @@
+"""A whole conversion, from its arguments to its summary."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import arguments, progress
+from ...dataset import documents
+from ...dataset.dataset import Dataset
+from ...errors import ArgumentError, trying_to
+from ...files import paths, remote
+from ...formats import detect
+from ...prepare import output
+from ...tokenizer import vocabulary
+from . import folder, to_llmc, to_native, to_parquet, to_plast, upload
+from .reading import STEP, Plan, Source
+
+FORMATS: dict[str, Any] = {module.NAME: module for module in (to_native, to_plast, to_llmc, to_parquet)}
+
+
+@dataclass(frozen=True)
+class Summary:
+    out: str
+    format: str
+    dtype: str
+    tokens: int
+    documents: int | None
+    shards: int
+    files: list[str]  # in the order in which to copy them: a manifest is last
+    notes: list[str]  # on what the output lacks
+
+
+def convert(
+    dataset: Dataset,
+    out: arguments.PathLike,
+    to: str,
+    *,
+    out_dtype: str | None = None,
+    shard_size: int | str | None = "2GiB",
+    tokenizer: Any = None,
+    overwrite: bool = False,
+    storage_options: remote.StorageOptions | None = None,
+) -> Summary:
+    """Write the same tokens into a folder or URL. `shard_size` counts them uncompressed; None gives one shard."""
+    module = FORMATS[arguments.choice("to", to, FORMATS)]
+    shard_bytes = arguments.MAX_INT if shard_size is None else arguments.size("shard_size", shard_size, 4)
+    known = vocabulary.of(dataset._layout, None if tokenizer is None else vocabulary.named(tokenizer))
+    definition = known.definition if known and module is to_native else None
+    patterns = [other.FILES for other in FORMATS.values()]
+    if remote.is_remote(out):
+        destination = upload.Destination(out, storage_options, dataset)
+        old = destination.replaced(patterns, definition, overwrite)
+        with destination.scratch() as scratch:
+            summary = convert(dataset, scratch, to, out_dtype=out_dtype, shard_size=shard_size, tokenizer=tokenizer)
+            destination.install(scratch, summary.files, old)
+        return replace(summary, out=destination.url)
+    place = Path(paths.absolute(arguments.path("out", out)))
+    folder.refuse_source(place, dataset)
+    with output.claim(place) as work:
+        folder.replaced(place, patterns, definition, overwrite)
+        plan = Plan(dataset, np.dtype("uint8"), known)
+        plan.dtype = _dtype(plan, module, out_dtype)
+        plan.shard_tokens = shard_bytes // plan.dtype.itemsize
+        output.clear(work, keep=[output.JOB_FILE])
+        try:
+            with progress.bar("Converting", dataset.num_tokens) as bar, trying_to(f"write to {place}"):
+                source = Source(plan, module.DTYPES[plan.dtype.name], bar.update)
+                runs = source.runs(module.WINDOW, module.MAX_DOCUMENT)
+                by_shard = itertools.groupby(runs, lambda run: run.shard)
+                shards = [module.write(work / f"draft-{number}", own, plan) for number, own in by_shard]
+                names = module.finish(work, shards, plan)
+            folder.install(place, names, folder.replaced(place, patterns, definition, overwrite))
+        finally:
+            with contextlib.suppress(OSError):
+                output.clear(work, keep=[output.JOB_FILE])
+    count = source.documents if documents.are_known(dataset) else None
+    files = list(names.values())
+    return Summary(str(place), to, plan.dtype.name, dataset.num_tokens, count, len(shards), files, _notes(plan, module))
+
+
+def _dtype(plan: Plan, module: Any, wanted: str | None) -> np.dtype[Any]:
+    """The narrowest that holds the ids. Where nothing declares the highest, that may take a pass over the tokens."""
+    dataset, highest, limits = plan.dataset, plan.highest_declared, module.DTYPES
+    names = list(limits) if wanted is None else [arguments.choice(f"out_dtype for {module.NAME}", wanted, limits)]
+    narrow = limits[names[0]]
+    if len(names) > 1 and not plan.vocabulary and dataset._highest_id > narrow and dataset._layout.highest_id is None:
+        with progress.bar("Finding the highest id", dataset.num_tokens) as bar:
+            for start in range(0, dataset.num_tokens, STEP):
+                tokens = dataset.read(start, min(start + STEP, dataset.num_tokens))
+                if (highest := max(highest, int(tokens.max()))) > narrow:
+                    break
+                bar.update(len(tokens))
+    name = names[0] if highest <= narrow else names[-1]
+    if plan.highest_declared > limits[name]:
+        raise ArgumentError(f"the ids of {dataset} go up to {highest}, which {name} cannot hold. Check --out-dtype.")
+    return np.dtype(name)
+
+
+def _notes(plan: Plan, module: Any) -> list[str]:
+    dataset, layout, notes = plan.dataset, plan.dataset._layout, []
+    if (table := detect.table_of(layout, layout.shards[0])) and (others := set(table.columns()) - {layout.column}):
+        notes.append(f"Only the column {layout.column!r} was written, and not {', '.join(map(repr, sorted(others)))}.")
+    if module in (to_native, to_parquet) and not documents.are_known(dataset):
+        result = f"a row is up to {module.WINDOW:,} tokens" if module is to_parquet else "the output records none"
+        notes.append(f"The source does not record documents, so {result}. --eos cuts it after each such id.")
+    if module in (to_plast, to_llmc) and dataset.num_documents is not None:
+        notes.append("This format has no index: only a separator among the tokens shows where a document ends.")
+    if module is to_llmc and plan.dtype.itemsize > 2:
+        notes.append("The shards are llm.c's uint32 variant, which its C loader does not read.")
+    return notes

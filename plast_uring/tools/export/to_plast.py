@@ -1,0 +1,25 @@
+"""Plast's shards: bare uint32."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...formats import plast
+from .reading import Plan, Run
+
+NAME = plast.NAME
+DTYPES = {"uint32": 2**32 - 1}
+FILES = re.compile(r"pretokenized_shard_[0-9]+\.bin")
+MAX_DOCUMENT = 2**62
+WINDOW = 2**40
+
+
+def write(draft: Path, runs: Iterable[Run], plan: Plan) -> str:
+    with open(draft, "wb") as file:
+        file.writelines(tokens.data for run in runs for tokens in run.tokens)
+    return draft.name
+
+
+def finish(work: Path, shards: list[str], plan: Plan) -> dict[str, str]:
+    """Shard 0 comes last: its absence shows, where that of the highest number would not."""
+    return {draft: f"pretokenized_shard_{number}.bin" for number, draft in reversed(list(enumerate(shards)))}

@@ -1,0 +1,109 @@
+"""Writing the offline index of a folder of Parquet, Arrow, Vortex or JSON Lines files."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import arguments
+from ..config import Config
+from ..errors import ArgumentError, MissingError, trying_to
+from ..files import access, paths
+from ..formats import detect, picking
+from ..formats.layout import Request
+from ..formats.tables import offline_index, scanning, survey_file
+from ..formats.tables.survey_file import Finding
+from ..formats.tables.table import Table
+from ..text import lines, source, streams
+from . import json_lines
+
+_ROW = re.compile(rb"^(?!(?:\xef\xbb\xbf)?[ \t\r\f\v]*$)", re.MULTILINE)  # the start of a line that is not blank
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    index: str
+    format: str
+    files: int
+    rows: int
+    column: str | None  # this and the next are None for text
+    tokens: int | None
+
+
+def formats() -> list[str]:
+    return [*(name for name, m in detect.modules().items() if m.RANK and hasattr(m, "tables")), json_lines.NAME]
+
+
+def write_index(place: arguments.PathLike, format: str | None, column: str | None) -> list[Summary]:
+    """Index all splits: one index for those that share a folder, and one in each split's own."""
+    if format is not None:
+        arguments.choice("format", format, formats())
+    folder = paths.absolute(arguments.path("the folder", place))
+    files = access.listing(folder)
+    inner = [path for path in paths.natural_order(files) if access.is_folder(path) and _is_split(path, files)]
+    if inner and not any(map(_is_shard, files)):
+        return [summary for path in inner for summary in write_index(path, format, column)]
+    texts = paths.natural_order(path for path in files if json_lines.is_named(path))
+    if format != json_lines.NAME:
+        ((module, request),) = detect.identify(folder, Config(), format=format)
+        if module.NAME in formats():
+            return [_index_tables(module, request, column)]
+        if not module.RANK or picking.candidates(request, module.SUFFIXES):
+            raise ArgumentError(
+                f"{folder} is in the {module.NAME} format, which needs no index of ours. It opens as it is."
+            )
+    if not texts:
+        raise MissingError(f"{folder} holds no files of a format that takes an index ({', '.join(formats())}).")
+    if column is not None:
+        raise ArgumentError("an index of JSON Lines holds the places of whole rows. Leave --column out.")
+    found = [access.find(path) for path in texts]
+    return [
+        _write(folder, json_lines.NAME, "rows", None, found, [functools.partial(scan_lines, file) for file in found])
+    ]
+
+
+def _is_split(path: str, siblings: list[str]) -> bool:
+    name = path.rpartition("/")[2]
+    return name[0] != "." and (bool(picking.split_of(name)) or any(s.endswith("/dataset_dict.json") for s in siblings))
+
+
+def _is_shard(path: str) -> bool:
+    return json_lines.is_named(path) or any(picking.with_suffix([path], m.SUFFIXES) for m in detect.modules().values())
+
+
+def _index_tables(module: Any, request: Request, column: str | None) -> Summary:
+    folder = request.place
+    if not request.has("state.json") and (files := picking.candidates(request, module.SUFFIXES)):
+        request = dataclasses.replace(request, folder=None, files=files, by_name=True)
+    tables: list[Table] = module.tables(request)
+    kinds = {name: own.holds for name, own in tables[0].columns().items()}
+    holds = "rows" if ("tokens" not in kinds.values() if column is None else kinds.get(column) == "text") else "tokens"
+    scans = [functools.partial(scanning.scan, t, column, None) if holds == "tokens" else _counter(t) for t in tables]
+    return _write(folder, module.NAME, holds, column, [table.file for table in tables], scans)
+
+
+def _counter(table: Table) -> Callable[[], Finding]:
+    return lambda: Finding({"rows": table.count()}, {})
+
+
+def scan_lines(file: access.File) -> Finding:
+    """The table "rows" has the byte at which each line that is not blank starts, in the unpacked UTF-8 text."""
+    starts = [np.empty(0, np.int64)]
+    with trying_to(f"read {file.path}"), streams.open_text(file.path, None) as text:
+        if re.match(rb"\[|\{[ \t]*[\r\n]", text.head()):
+            raise ArgumentError(f"{file.path} is JSON, but not JSON Lines, so it takes no index. Move it elsewhere.")
+        for place, data in lines.runs(text.reader, 0, source.END):
+            own = [0] if data is None else [match.start() for match in _ROW.finditer(data)]
+            starts.append(place + np.array(own, np.int64))
+    rows = np.concatenate(starts)
+    return Finding({"rows": len(rows)}, {"rows": rows})
+
+
+def _write(folder: str, format: str, holds: str, column: str | None, files: list[access.File], scans: Any) -> Summary:
+    path = offline_index.write(folder, {"format": format, "holds": holds, "column": column}, files, scans)
+    entries = survey_file.parse(access.find(path).mapped())["files"]
+    tokens = sum(entry["tokens"] for entry in entries) if holds == "tokens" else None
+    return Summary(path, format, len(files), sum(e["rows"] for e in entries), entries[0].get("column"), tokens)
