@@ -42,17 +42,17 @@ from plast_uring.engine import _uring, backend
 module = pathlib.Path(_uring.__file__).read_bytes()
 assert b"__asan_report" in module and b"__ubsan_handle" in module, f"{_uring.__file__} has no sanitizers"
 assert backend.uring_problem() is None, backend.uring_problem()'
-run tests/simulation.py engine 0 500
-run tests/simulation.py loader 0 150
+run tests/support/simulation.py engine 0 500
+run tests/support/simulation.py loader 0 150
 # --capture=sys, or what a sanitizer prints as it ends the process would be lost.
 run -m pytest --quiet --capture=sys -p no:cacheprovider --basetemp="$scratch/tmp" \
-    tests/test_engine.py \
-    tests/test_auto_backend.py \
-    tests/test_faults.py::test_a_file_that_shrinks_gives_an_error_and_no_wrong_batch \
-    tests/test_faults.py::test_an_id_is_never_wrapped \
-    tests/test_kernel.py::test_the_kernel_writes_the_oracles_fields \
-    tests/test_order.py::test_orders_never_change \
-    "tests/test_any_loader.py::test_any_loader_gives_the_oracles_batches[plast_uring]" \
-    "tests/test_any_loader.py::test_any_loader_gives_the_oracles_batches[megatron]" \
-    "tests/test_any_loader.py::test_any_loader_gives_the_oracles_batches[mds]" \
-    "tests/test_any_loader.py::test_any_loader_gives_the_oracles_batches[raw]"
+    tests/engine/test_engine.py \
+    tests/engine/test_auto_backend.py \
+    tests/loader/test_faults.py::test_a_file_that_shrinks_gives_an_error_and_no_wrong_batch \
+    tests/loader/test_faults.py::test_an_id_is_never_wrapped \
+    tests/deliver/test_kernel.py::test_the_kernel_writes_the_oracles_fields \
+    tests/order/test_order.py::test_orders_never_change \
+    "tests/loader/test_any_loader.py::test_any_loader_gives_the_oracles_batches[plast_uring]" \
+    "tests/loader/test_any_loader.py::test_any_loader_gives_the_oracles_batches[megatron]" \
+    "tests/loader/test_any_loader.py::test_any_loader_gives_the_oracles_batches[mds]" \
+    "tests/loader/test_any_loader.py::test_any_loader_gives_the_oracles_batches[raw]"

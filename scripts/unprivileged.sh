@@ -64,5 +64,5 @@ loaders = [pu.Loader(data, rank=rank, config=pu.Config(direct=rank < 4), **optio
 assert np.array_equal(np.sort([list(loader) for loader in loaders], axis=None), tokens)
 assert {loader.backend for loader in loaders} == {"uring"}
 print(f"user {os.getuid()}, memlock 8 MiB: eight loaders read through io_uring")
-sys.exit(pytest.main(["--quiet", "-p", "pytest_timeout", "-p", "no:cacheprovider", *sys.argv[1:]]))
-' tests/test_engine.py tests/test_faults.py -k 'test_engine or (not mmap and (shrinks or few_files or forked or leave_no))'
+sys.exit(pytest.main(["--quiet", "-p", "no:cacheprovider", *sys.argv[1:]]))
+' tests/engine/test_engine.py tests/loader/test_faults.py -k 'test_engine or (not mmap and (shrinks or few_files or forked or leave_no))'

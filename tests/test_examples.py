@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import TESTS, needs, pretokenize, take, write_jsonl
+from helpers import SUPPORT, TESTS, needs, pretokenize, take, write_jsonl
 
 import plast_uring as pu
 
@@ -78,7 +78,7 @@ def test_a_job_killed_on_two_ranks_goes_on_exactly_on_one(tokens, tmp_path, exam
     flags = [tokens, *SIZES, "--steps=15", f"--checkpoints={tmp_path}/saved", "--save-every=4"]
 
     def command(runs):
-        return [TESTS / "watched.py", tmp_path, runs, EXAMPLES / f"{example}.py", *flags]
+        return [SUPPORT / "watched.py", tmp_path, runs, EXAMPLES / f"{example}.py", *flags]
 
     if example == "train_torch":
         torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

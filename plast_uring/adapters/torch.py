@@ -21,7 +21,6 @@ try:
 except ModuleNotFoundError as error:
     raise missing("torch") from error
 
-__all__ = ["TokenDataset"]
 _UNPREPARED = "Leave this DataLoader out of accelerator.prepare, or pass a plast_uring.Loader in its place."
 _ENDLESS = (
     "workers have read ahead in this endless stream, so a new loop cannot tell where the last one stopped. "

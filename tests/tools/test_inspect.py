@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import FIXTURES, counting_documents, pretokenize, raises, take, write_bare, write_documents, write_jsonl
-from test_foreign import VARIANTS
-from test_tokenizers import write_tokenizer
 from tools import EXPECTED, TEXT_FIXTURES, TOKEN_FIXTURES, error, fixture_arguments, flags, output, result, small_ring
+from variants import VARIANTS
+from word_tokenizer import write_tokenizer
 
 import plast_uring as pu
 from plast_uring.dataset import documents

@@ -7,7 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from helpers import TESTS, contents, pretokenize, python_command, raises, write_jsonl
+from helpers import SUPPORT, contents, pretokenize, python_command, raises, write_jsonl
 
 HAS_RAY = "ray" in os.environ.get("TEST_EXTRAS", "").split() or importlib.util.find_spec("ray")  # without an import
 # Ray reads these as it is imported. The first keeps it on loopback, and from asking the network for its own address.
@@ -87,7 +87,7 @@ PROGRAM = """
 @pytest.mark.skipif(not HAS_RAY, reason="needs Ray, which `make setup-dev` installs")
 def test_ray_gives_the_bytes_of_one_local_worker_though_it_loses_some(tmp_path, mixed):
     bad = write_jsonl(tmp_path / "bad.jsonl", ["a", None])
-    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     command, environment = python_command(PROGRAM, mixed.folder, bad, tmp_path), PRIVATE | PATIENT
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment | {"PYTHONPATH": path})
     assert done.returncode == 0, done.stderr

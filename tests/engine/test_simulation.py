@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from effort import EFFORT
-from helpers import TESTS, needs_uring
+from helpers import SUPPORT, needs_uring
 
 from plast_uring.engine import machine
 
@@ -15,9 +15,9 @@ pytestmark = [needs_uring, pytest.mark.timeout(0)]  # the simulation ends an eng
 
 
 def run(folder, kind, first, count):
-    command = [sys.executable, TESTS / "simulation.py", kind, str(first), str(count)]
+    command = [sys.executable, SUPPORT / "simulation.py", kind, str(first), str(count)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"SIMULATION_FOLDER": str(folder)})
-    assert done.returncode == 0, f"{done.stderr}\nTo replay it: python tests/simulation.py {kind} SEED"
+    assert done.returncode == 0, f"{done.stderr}\nTo replay it: python tests/support/simulation.py {kind} SEED"
     return json.loads(done.stdout.splitlines()[-1])
 
 

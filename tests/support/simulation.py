@@ -30,7 +30,7 @@ import plast_uring as pu
 from plast_uring.engine import PAGE, Counters, backend
 from plast_uring.engine._descriptors import Descriptors
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SOURCE = Path("plast_uring/engine/_uring.pyx")
 MODULE = "plast_uring.engine._uring"
 
@@ -53,7 +53,7 @@ def build(folder):
     """Compile the engine into the folder, unless it is there. CFLAGS may ask for sanitizers."""
     library = folder / "_uring.so"
     if not library.exists():
-        (folder / "liburing.h").symlink_to(ROOT / "tests/simulated_liburing.h")
+        (folder / "liburing.h").symlink_to(ROOT / "tests/support/simulated_liburing.h")
         includes = [f"-I{path}" for path in (folder, ROOT / SOURCE.parent, sysconfig.get_path("include"))]
         compiler = shlex.split(f"{os.environ.get('CC', 'cc')} {os.environ.get('CFLAGS', '')} -O0 -shared -fPIC")
         flags = ["-D_GNU_SOURCE", "-Werror=implicit-function-declaration", *includes]

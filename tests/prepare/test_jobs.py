@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import contents, pretokenize, raises, run_python, texts_of, write_jsonl
 from inline import inline_jobs  # noqa: F401
-from test_tokenizers import write_tokenizer
+from word_tokenizer import write_tokenizer
 
 import plast_uring as pu
 from plast_uring.cli import main

@@ -13,7 +13,7 @@ import numpy as np
 import oracle
 import pytest
 from effort import EFFORT
-from helpers import TESTS, URING_PROBLEM, run_quietly, take, write_bare
+from helpers import SUPPORT, URING_PROBLEM, run_quietly, take, write_bare
 
 import plast_uring as pu
 
@@ -21,7 +21,7 @@ import plast_uring as pu
 @pytest.mark.timeout(600 * EFFORT)
 def test_ten_thousand_loaders_leave_nothing_behind(tmp_path):
     """In a process of its own, where malloc counts every byte, Python's too."""
-    command = [sys.executable, TESTS / "churn.py", tmp_path, str(10 * EFFORT)]
+    command = [sys.executable, SUPPORT / "churn.py", tmp_path, str(10 * EFFORT)]
     environment = os.environ | {"PYTHONMALLOC": "malloc", "MALLOC_ARENA_MAX": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     print(done.stdout)

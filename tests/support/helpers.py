@@ -14,7 +14,8 @@ import plast_uring as pu
 from plast_uring.engine.backend import uring_problem
 from plast_uring.formats.native import megatron_index
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 FIXTURES = TESTS / "fixtures"
 IN_CI = bool(os.environ.get("CI"))
 URING_PROBLEM = uring_problem()
@@ -100,7 +101,7 @@ def python_command(code, *args):
 
 
 def run_python(code, *args, env=None):
-    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path} | (env or {})
     return subprocess.run(python_command(code, *args), capture_output=True, text=True, env=environment, timeout=120)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import URING_PROBLEM, contents, needs_uring, pretokenize, run_quietly, write_jsonl
-from test_tokenizers import write_tokenizer
+from word_tokenizer import write_tokenizer
 
 import plast_uring as pu
 from plast_uring.cli import demo, main

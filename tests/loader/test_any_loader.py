@@ -15,7 +15,7 @@ from helpers import URING_PROBLEM, raises, take, write_documents
 from hypothesis import event, given, note, settings
 from hypothesis import strategies as st
 from rigs import to_numpy
-from test_foreign import VARIANTS, variant
+from variants import VARIANTS, variant
 
 import plast_uring as pu
 from plast_uring.formats import detect

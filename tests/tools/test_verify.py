@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import xxhash
 from helpers import FIXTURES, contents, counting_documents, pretokenize, write_bare, write_documents, write_jsonl
-from test_foreign import VARIANTS
-from test_tokenizers import write_tokenizer
 from tools import EXPECTED, error, fixture_arguments, flags, flip, output, result
+from variants import VARIANTS
+from word_tokenizer import write_tokenizer
 
 from plast_uring.tools import verifying
 

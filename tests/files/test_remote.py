@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from helpers import FIXTURES, counting_documents, needs, raises, take, write_bare, write_documents
 from servers import S3_PAGE, on
-from test_foreign import VARIANTS
+from variants import VARIANTS
 
 import plast_uring as pu
 from plast_uring.dataset.blocks.feeder import Feeder

@@ -19,9 +19,9 @@ from helpers import (
     write_documents,
     write_jsonl,
 )
-from test_foreign import VARIANTS
-from test_tokenizers import write_tokenizer
 from tools import EXPECTED, TOKEN_FIXTURES, error, fixture_arguments, flags, flip, output, result
+from variants import VARIANTS
+from word_tokenizer import write_tokenizer
 
 import plast_uring as pu
 from plast_uring.dataset import documents
