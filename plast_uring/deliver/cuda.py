@@ -6,8 +6,8 @@ Each slot of the ring has a private buffer on the device, and a chunk goes throu
 2. `send`: the copy stream waits for the buffer's last reader, then copies the slot.
 3. `Reading`: the consumer's stream waits for that copy, and makes a batch in memory of its own.
 
-Steps 1 and 2 run in the loader's threads, and step 3 in the consumer's. tests/deliver/test_cuda.py takes out each wait in
-turn, and sees a batch go wrong.
+Steps 1 and 2 run in the loader's threads, and step 3 in the consumer's. tests/deliver/test_cuda.py takes out each
+wait in turn, and sees a batch go wrong.
 """
 
 import contextlib

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import foreign
+import numpy as np
 import pyarrow as pa
 
 
