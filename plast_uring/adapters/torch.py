@@ -1,7 +1,6 @@
 """`TokenDataset`: a loader for code that insists on a torch `DataLoader`."""
 
 import contextlib
-import fcntl
 import json
 import multiprocessing.context
 import os
@@ -13,6 +12,7 @@ from typing import Any
 
 from ..deliver.target import missing
 from ..errors import ArgumentError, StateError, trying_to
+from ..files import lock
 from ..loader.loader import Loader
 from ..order import MixedSchedule
 
@@ -201,7 +201,7 @@ class _Board:
     @contextlib.contextmanager
     def open(self) -> Iterator[dict[str, Any]]:
         with trying_to("reach the process that made this TokenDataset"), open(self._path, "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            lock.take(file.fileno())
             content = json.loads(file.read() or b"{}")
             yield content
             text = json.dumps(content).encode()

@@ -4,12 +4,11 @@ A file has the rows' records, then their entries (order/_packing.pyx has both), 
 """
 
 import contextlib
-import fcntl
 import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator
+import uuid
 from typing import Any
 
 import xxhash
@@ -19,6 +18,7 @@ from ..._memory import mapped_file
 from ...dataset import documents
 from ...dataset.dataset import Dataset
 from ...errors import DataError, trying_to
+from ...files import lock
 
 VERSION = 1
 _MAGIC = b"plast_uring plan"
@@ -36,7 +36,7 @@ class Plan:
             if self._load():
                 return
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            with _alone(f"{self._path}.lock"):  # the other ranks wait here, and then find it made
+            with lock.held(f"{self._path}.lock"):  # the other ranks wait here, and then find it made
                 if not self._load():
                     self._make(dataset, packing, seq_len)
                     if not self._load():
@@ -67,7 +67,7 @@ class Plan:
         return (magic, version, record_bytes + 8 * rows + _TRAILER.size) == (_MAGIC, VERSION, size)
 
     def _make(self, dataset: Dataset, packing: str, seq_len: int) -> None:
-        digest, unfinished = xxhash.xxh3_64(), f"{self._path}.unfinished"
+        digest, unfinished = xxhash.xxh3_64(), f"{self._path}.{uuid.uuid4().hex}.unfinished"
         try:
             with open(unfinished, "wb") as file, tempfile.TemporaryFile(dir=os.path.dirname(unfinished)) as table:
 
@@ -89,10 +89,3 @@ class Plan:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(unfinished)
-
-
-@contextlib.contextmanager
-def _alone(path: str) -> Iterator[None]:
-    with open(path, "ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
