@@ -15,7 +15,7 @@ from ..errors import ArgumentError, ArgumentTypeError, DataError, RangeError
 from ..files import parallel
 from ..files.remote import StorageOptions
 from . import cuts
-from .places import Places
+from .extents import ExtentMap
 
 _FINGERPRINT_WINDOWS = 64
 _FINGERPRINT_WINDOW_TOKENS = 2048
@@ -84,8 +84,8 @@ class Dataset:
         return tokens
 
     @functools.cached_property
-    def _places(self) -> Places:
-        return Places([self._layout], self._layout.cache)
+    def _places(self) -> ExtentMap:
+        return ExtentMap([self._layout], self._layout.cache)
 
     def _span(self, document: int) -> tuple[int, int]:
         shard = _containing(self._first_documents, document)

@@ -11,7 +11,7 @@ from ..files.cache import Cache
 from ..formats import Layout
 from .blocks.feeder import Feeder
 from .blocks.ranges import Grid
-from .places import Places
+from .extents import ExtentMap
 
 # The default order depends on these three, so they can never change.
 _MIN_BLOCK_TOKENS = 2**17
@@ -56,7 +56,7 @@ class Storage:
 
     def __init__(self, layouts: Sequence[Layout], config: Config, grids: Sequence[Grid] = ()) -> None:
         self._config = config
-        self._places = places = Places(layouts, Cache(config.cache_dir, config.cache_size), grids)
+        self._places = places = ExtentMap(layouts, Cache(config.cache_dir, config.cache_size), grids)
         self.starts = places.starts
         series = () if places.blocks is None else places.blocks.series()
         self.files = Files.from_columns(places.shards.files.paths, places.known_files(), series)

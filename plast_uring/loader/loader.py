@@ -21,10 +21,10 @@ from ..errors import ArgumentError, DeviceError, RangeError
 from ..files.remote import StorageOptions
 from ..order import Blend, Cursor, MixedSchedule, Schedule
 from . import ranks, state
-from .output_arguments import Ids, choose_output
-from .pipeline import Pipeline
+from .producer import Pipeline
 from .samples import PACKINGS, samples_of
-from .wiring import wire
+from .settings import Ids, choose_output
+from .shards import wire
 
 if TYPE_CHECKING:
     from ..stream import TextStream

@@ -18,7 +18,7 @@ from ..errors import DataError, trying_to
 from ..files.access import file_status
 from ..text import corpus, jsonl, parquet, plain, source, streams
 from ..text.source import Batch, Piece, TextFile
-from .shares import Turns
+from .dealing import Turns
 
 PIECE_BYTES = 2**20
 WINDOW_SIZE = 2**20  # characters, and `_DOCUMENT_SIZE` more for each document

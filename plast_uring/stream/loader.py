@@ -10,13 +10,14 @@ from ..deliver import find_target
 from ..errors import ArgumentError, ArgumentTypeError
 from ..loader import ranks
 from ..loader.loader import Loader
-from ..loader.output_arguments import Ids, choose_output
 from ..loader.samples import PACKINGS
+from ..loader.settings import Ids, choose_output
 from ..order import Cursor, Schedule
-from . import shares, state
+from . import dealing
+from . import state
 from .api import TextStream
-from .feed import Progress, TextPipeline
 from .notes import Notes
+from .producer import Progress, TextPipeline
 
 _OUTPUT_ARGUMENTS = ("output", "dtype", "mask_boundaries", "pad_id", "max_segments")
 
@@ -60,7 +61,7 @@ class TextLoader(Loader):
             repeat=True,
             drop_last=True,
         )
-        self._progress = Progress.at(0, dict.fromkeys(shares.lanes_of(rank, world_size, lanes, batch_size)))
+        self._progress = Progress.at(0, dict.fromkeys(dealing.lanes_of(rank, world_size, lanes, batch_size)))
         self._cursor = Cursor(0, 0)
         self._notes = Notes()
         self._handed_out = 0

@@ -7,10 +7,10 @@ from .. import arguments
 from ..errors import ArgumentError, StateError
 from ..loader.state import check_version, damage, refuse
 from ..order import Schedule
-from . import shares
+from . import dealing
 from .api import TextStream
-from .feed import Progress
 from .lane import Mark
+from .producer import Progress
 from .walk import Place
 
 VERSION = 1
@@ -64,7 +64,7 @@ def load(given: Any, stream: TextStream, schedule: Schedule, seq_len: int) -> tu
             f"the state has {lanes} lanes, which {schedule.world_size} ranks cannot share. Resume on a number of ranks "
             f"that divides {lanes}, or start without the state."
         )
-    own = shares.lanes_of(schedule.rank, schedule.world_size, lanes, schedule.batch_size)
+    own = dealing.lanes_of(schedule.rank, schedule.world_size, lanes, schedule.batch_size)
     if missing := [lane for lane in own if lane not in marks]:
         raise StateError(
             f"the state lacks lane {missing[0]}, which rank {schedule.rank} of {schedule.world_size} reads. Each rank "

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import shares
+from . import dealing
+from .dealing import Line, Part, Purpose, Stretch, Turns
 from .files import Window
 from .notes import Notes
-from .shares import Line, Part, Purpose, Stretch, Turns
-from .shelf import Recent, Shelf
+from .window_cache import Recent, WindowCache
 
 
 class Place(NamedTuple):
@@ -33,20 +33,20 @@ class Portion(NamedTuple):
 class Walks:
     """A walk may go on in any thread, and several at once."""
 
-    def __init__(self, shelf: Shelf, lanes: int, seed: int | None, notes: Notes) -> None:
-        self._shelf = shelf
+    def __init__(self, window_cache: WindowCache, lanes: int, seed: int | None, notes: Notes) -> None:
+        self._windows = window_cache
         self._lanes = lanes
         self._seed = seed
         self._notes = notes
-        pieces = {} if seed is None else {file: opened.sizes for file, opened in shelf.files.known.items()}
-        self._parts = shares.Parts(shelf.files.weights, pieces, lanes)
+        pieces = {} if seed is None else {file: opened.sizes for file, opened in window_cache.files.known.items()}
+        self._parts = dealing.Parts(window_cache.files.weights, pieces, lanes)
         self._epochs = Recent(4)
 
     def walk(self, lane: int, start: Place | None) -> Iterator[Portion]:
         """Endless. Each epoch ends in an empty portion, so that every step of a walk is a short one."""
         for epoch in itertools.count(start.epoch if start else 0):
             characters = 0
-            for portion in self.epoch(shares.of_lane(lane, self._lanes, epoch), start or Place(epoch)):
+            for portion in self.epoch(dealing.of_lane(lane, self._lanes, epoch), start or Place(epoch)):
                 characters += portion.characters
                 self._notes.share(characters, finished=False)
                 yield portion
@@ -56,25 +56,27 @@ class Walks:
 
     def epoch(self, stretch: Stretch, start: Place) -> Iterator[Portion]:
         parts, epoch = self._parts, start.epoch
-        line = self._epochs.get(epoch, lambda: Line(parts.sizes, shares.key(self._seed, Purpose.PARTS, epoch)))
+        line = self._epochs.get(epoch, lambda: Line(parts.sizes, dealing.key(self._seed, Purpose.PARTS, epoch)))
         for place, part, of_part in line.cut(stretch, start.part):
             yield from self._part(parts[part], of_part, max(start, Place(epoch, place)))
 
     def _part(self, part: Part, stretch: Stretch, start: Place) -> Iterator[Portion]:
-        file, epoch, opened = part.file, start.epoch, self._shelf.opened(part.file)
-        key = shares.key(self._seed, Purpose.PIECES, epoch, file, part.first)
+        file, epoch, opened = part.file, start.epoch, self._windows.opened(part.file)
+        key = dealing.key(self._seed, Purpose.PIECES, epoch, file, part.first)
         for place, item, of_piece in Line(opened.sizes[part.first :: part.step], key).cut(stretch, start.piece):
             piece, first = part.first + item * part.step, start.window if place == start.piece else 0
             choose = functools.partial(_choose, self._seed, (epoch, file, piece), of_piece)
-            for number, texts in enumerate(self._shelf.texts(file, piece, first, choose, not of_piece.is_whole), first):
+            for number, texts in enumerate(
+                self._windows.texts(file, piece, first, choose, not of_piece.is_whole), first
+            ):
                 yield Portion(Place(epoch, start.part, place, number), opened.file.path, texts, sum(map(len, texts)))
 
 
 def _choose(seed: int | None, piece: tuple[int, int, int], stretch: Stretch, number: int, window: Window) -> list[str]:
     """The documents of a window that belong to a stretch of its piece, which is named with its epoch and file."""
-    documents = Line(window.sizes, shares.key(seed, Purpose.DOCUMENTS, *piece, number))
+    documents = Line(window.sizes, dealing.key(seed, Purpose.DOCUMENTS, *piece, number))
     if number:
-        chosen = documents.among(Turns.within(window.turns, stretch, shares.key(seed, Purpose.TURNS, *piece)))
+        chosen = documents.among(Turns.within(window.turns, stretch, dealing.key(seed, Purpose.TURNS, *piece)))
     else:
         chosen = documents.beginning_in(stretch)
     return [window.texts[i] for i in chosen]

@@ -21,7 +21,7 @@ import plast_uring as pu
 from plast_uring.cli import demo, main
 from plast_uring.deliver import cuda
 from plast_uring.deliver.row_table import LINE_BYTES
-from plast_uring.loader import output_arguments
+from plast_uring.loader import settings as output_arguments
 from plast_uring.tools.bench import gpu as gpu_bench
 
 SMALL = {"seq_len": 100, "batch_size": 5, "config": pu.Config(backend="mmap", ring_size="160KiB")}

@@ -20,9 +20,9 @@ from variants import VARIANTS
 import plast_uring as pu
 from plast_uring.dataset.blocks.feeder import Feeder
 from plast_uring.dataset.blocks.ranges import Grid
-from plast_uring.dataset.places import Places
+from plast_uring.dataset.extents import ExtentMap
 from plast_uring.formats import detect
-from plast_uring.loader import wiring
+from plast_uring.loader import shards as wiring
 from plast_uring.tools.contents import Contents
 
 SHAPE = {"seq_len": 16, "batch_size": 4, "backend": "mmap"}
@@ -211,7 +211,7 @@ def test_a_turn_that_is_larger_than_fetch_ahead_is_still_fetched_early(site, tmp
     remote = pu.open_dataset(site.put(tmp_path / "local"), dtype="u2", format="raw")
     asked = []
     monkeypatch.setattr(Feeder, "_ask_for", lambda self, block: asked.append(block))
-    places = Places([remote._layout], remote._layout.cache, [Grid(2048)])
+    places = ExtentMap([remote._layout], remote._layout.cache, [Grid(2048)])
     feeder = Feeder(places.blocks, pu.Config(fetch_ahead=4096))
     for turn in range(4):
         feeder.submit(places.extents(np.array([[turn * 4096, 4096, 0]])), np.zeros(8192, np.uint8))

@@ -27,8 +27,8 @@ from helpers import (
 
 import plast_uring as pu
 from plast_uring.deliver.host import HostBatches
-from plast_uring.loader.prefetch import ReadAhead
-from plast_uring.loader.reader import Reader
+from plast_uring.loader.chunks import Reader
+from plast_uring.loader.read_ahead import ReadAhead
 
 PRELUDE = """
         import os, sys, resource, pathlib, numpy as np, plast_uring as pu

@@ -17,7 +17,7 @@ import plast_uring as pu
 from plast_uring.engine import Backend, Ring, machine
 from plast_uring.errors import BackendError, storage_error
 from plast_uring.loader import reader_count
-from plast_uring.loader.reader import Reader
+from plast_uring.loader.chunks import Reader
 
 
 def with_readers(data, config, readers, **options):

@@ -28,7 +28,10 @@ from rigs import Double, Real
 from servers import on
 
 import plast_uring as pu
-from plast_uring.stream import feed, files, shares, shelf, walk
+from plast_uring.stream import dealing
+from plast_uring.stream import files, walk
+from plast_uring.stream import producer
+from plast_uring.stream import window_cache
 from plast_uring.stream.lane import Lane
 from plast_uring.text import lines, parquet, streams
 from plast_uring.tokenizer import encoders
@@ -192,11 +195,11 @@ def test_a_seed_keeps_its_order(tmp_path, monkeypatch):
         batches = first(source, 7, seq_len=200_000, seed=5)
         assert [int(some[0][:5]) for some in lane_texts(batches)] == [2134, 2621, 3180, 1411]
         assert xxhash.xxh3_64_hexdigest(batches.astype("<u2").tobytes()) == "d5bedf0f035e95e9"
-        for module, name in [(lines, "BATCH_BYTES"), (shelf, "_KEPT_SIZE"), (feed, "_CHUNK_TOKENS")]:
+        for module, name in [(lines, "BATCH_BYTES"), (window_cache, "_KEPT_SIZE"), (producer, "_CHUNK_TOKENS")]:
             monkeypatch.setattr(module, name, 77_777)
-        monkeypatch.setattr(shelf, "_SET_ASIDE_SIZE", 1)
-        monkeypatch.setattr(feed, "_READING_THREADS", 1)
-        monkeypatch.setattr(feed, "_CHARACTERS_PER_TOKEN", 1)
+        monkeypatch.setattr(window_cache, "_SET_ASIDE_SIZE", 1)
+        monkeypatch.setattr(producer, "_READING_THREADS", 1)
+        monkeypatch.setattr(producer, "_CHARACTERS_PER_TOKEN", 1)
     parquet_batches = first(FIXTURES / "parquet_text_zephon_index/data", 9, seed=5)
     assert xxhash.xxh3_64_hexdigest(parquet_batches.astype("<u2").tobytes()) == "733b7a619669fb3b"
     assert lane_texts(first(source, 1, seq_len=5000, seed=6))[0][0] != lane_texts(batches)[0][0]
@@ -223,7 +226,7 @@ def test_position_p_is_the_next_row_of_its_lane_whatever_the_batch_size(corpus):
 
 @pytest.mark.parametrize(("output", "lanes"), [("tokens", 2), ("pairs", 5)])
 def test_resume_at_every_step_and_again(corpus, small_cuts, monkeypatch, output, lanes):
-    monkeypatch.setattr(feed, "_MAX_CHUNK_STEPS", 4)
+    monkeypatch.setattr(producer, "_MAX_CHUNK_STEPS", 4)
     source, options = stream(corpus[0]), {"seq_len": 290, "batch_size": 3, "output": output}
     with loader(source, lanes=lanes, **options) as made:
         states, batches = zip(*((made.state_dict(), next(iter(made))) for _ in range(40)), strict=True)
@@ -394,9 +397,9 @@ def test_scan_options_reach_pyarrow(corpus):
 
 
 def test_lanes_decode_a_compressed_file_once_and_in_bounded_memory(tmp_path, reads, monkeypatch):
-    monkeypatch.setattr(shelf, "_KEPT_SIZE", 2**20)
-    monkeypatch.setattr(shelf, "_SET_ASIDE_SIZE", 2**17)
-    for module, name in [(files, "WINDOW_SIZE"), (lines, "BATCH_BYTES"), (feed, "_CHUNK_TOKENS")]:
+    monkeypatch.setattr(window_cache, "_KEPT_SIZE", 2**20)
+    monkeypatch.setattr(window_cache, "_SET_ASIDE_SIZE", 2**17)
+    for module, name in [(files, "WINDOW_SIZE"), (lines, "BATCH_BYTES"), (producer, "_CHUNK_TOKENS")]:
         monkeypatch.setattr(module, name, 2**16)
     path = write(tmp_path / "a.jsonl.gz", [f"{i} " + "abc " * 250 for i in range(6000)])
     source = stream(path)
@@ -413,9 +416,9 @@ def test_lanes_decode_a_compressed_file_once_and_in_bounded_memory(tmp_path, rea
 
 def test_lanes_that_share_a_long_file_of_uneven_documents_go_through_it_once(tmp_path, monkeypatch):
     """One that has a long document falls many windows behind. The sizes are scaled down."""
-    for module, name in [(files, "WINDOW_SIZE"), (shelf, "_KEPT_SIZE")]:
+    for module, name in [(files, "WINDOW_SIZE"), (window_cache, "_KEPT_SIZE")]:
         monkeypatch.setattr(module, name, getattr(module, name) >> 8)
-    monkeypatch.setattr(feed, "_MAX_CHUNK_STEPS", 4)  # so that no lane reads ahead into its next epoch
+    monkeypatch.setattr(producer, "_MAX_CHUNK_STEPS", 4)  # so that no lane reads ahead into its next epoch
     rng, passes, real = random.Random(0), [], files.windows
     texts = [f"{i:05d}" + "a" * int(rng.lognormvariate(3, 1.5)) for i in range(9000)]
     source = stream(write(tmp_path / "a.jsonl.gz", texts))
@@ -428,11 +431,11 @@ def test_lanes_that_share_a_long_file_of_uneven_documents_go_through_it_once(tmp
 
 
 def test_any_stretch_of_a_long_piece_keeps_getting_its_due():
-    turns, rng, got = shares.Turns(), np.random.default_rng(0), np.zeros(7)
+    turns, rng, got = dealing.Turns(), np.random.default_rng(0), np.zeros(7)
     for _ in range(400):
         sizes = rng.lognormal(5, 0.5, 70).astype(np.int64)
         taken = turns.take(sizes)
-        chosen = np.array([shares.Turns.within(taken, shares.of_lane(lane, 7, 0), 12345) for lane in range(7)])
+        chosen = np.array([dealing.Turns.within(taken, dealing.of_lane(lane, 7, 0), 12345) for lane in range(7)])
         assert (chosen.sum(axis=0) == 1).all()
         got += chosen @ sizes
     assert np.ptp(got) < 0.015 * got.mean()  # by chance it would be about 0.05
@@ -500,7 +503,7 @@ def test_the_way_to_the_gpu(corpus, monkeypatch, framework, real):
     options = {"output": oracle.ALL_FIELDS, "dtype": "int32", "max_segments": 64}
     with loader(corpus[0], **options) as made:
         expected = take(made, 24)
-    monkeypatch.setattr(feed, "_MAX_CHUNK_STEPS", 2)  # so that slots are used again
+    monkeypatch.setattr(producer, "_MAX_CHUNK_STEPS", 2)  # so that slots are used again
     rig, batches = Real(framework) if real else Double(framework, Gpu(seed=1), monkeypatch), []
     with loader(corpus[0], **rig.options, **options) as made:
         for step in range(24):
@@ -547,7 +550,7 @@ def test_what_a_stream_cannot_do_is_refused(corpus, trained):
 
 @on()
 def test_a_url_gives_the_batches_and_states_of_a_local_copy(site, corpus, small_cuts, monkeypatch):
-    monkeypatch.setattr(feed, "_MAX_CHUNK_STEPS", 2)  # what is read ahead takes requests too
+    monkeypatch.setattr(producer, "_MAX_CHUNK_STEPS", 2)  # what is read ahead takes requests too
     source = stream(site.put(corpus[0]), storage_options=site.options)
     with loader(corpus[0]) as made:
         before, state, after = take(made, 25), made.state_dict(), take(made, 25)

@@ -4,7 +4,7 @@ import queue
 import threading
 from types import SimpleNamespace
 
-from plast_uring.loader import prefetch
+from plast_uring.loader import read_ahead as prefetch
 from plast_uring.loader.reader_count import ReaderCount
 
 

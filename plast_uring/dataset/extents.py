@@ -20,7 +20,7 @@ _READ_BYTES = 4 * 2**20
 _PLAIN_GRID = Grid(2**17)
 
 
-class Places:
+class ExtentMap:
     """Files are numbered as the shards are, and the blocks of all shards follow them."""
 
     def __init__(self, layouts: Sequence[Layout], cache: Cache | None, grids: Sequence[Grid] = ()) -> None:
@@ -50,7 +50,7 @@ class Places:
             self.blocks.require(1, "the largest block")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Places, self._arguments
+        return ExtentMap, self._arguments
 
     def known_files(self) -> NDArray[np.int64]:
         """Each shard's size, inode and time of modification. The size is 0 if it is read through blocks."""

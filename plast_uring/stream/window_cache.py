@@ -65,7 +65,7 @@ class _Follower:
         return texts
 
 
-class Shelf:
+class WindowCache:
     """A compressed file or a large row group is mostly decoded once, however many lanes share it: the lane that is
     ahead sets the others' documents aside.
 

@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from ..deliver import Batches, Delivery, Output, Rows, Segments, Target
 from ..errors import ArgumentError, DataError, PlastError
 from ..files.remote import is_url
-from ..loader.pipeline import BasePipeline
-from ..loader.prefetch import ReadAhead
-from ..loader.reader import Chunk
+from ..loader.chunks import Chunk
+from ..loader.producer import BasePipeline
+from ..loader.read_ahead import ReadAhead
 from ..order import Schedule
 from ..tokenizer.encoders import Encoder
-from . import shares
+from . import dealing
 from .api import TextStream
 from .lane import Lane, Mark, Trail
 from .notes import Notes
-from .shelf import Shelf
 from .walk import Place, Walks
+from .window_cache import WindowCache
 
 _CHUNK_TOKENS = 2**20  # encoded at once; with fewer, the tokenizer's threads stand idle too often
 _MAX_CHUNK_STEPS = 32
@@ -68,9 +68,9 @@ class Feed(ReadAhead):
         self._output = output
         self._schedule = schedule
         self._start = start
-        self._shelf = Shelf(stream._files, len(start.trails), notes)
+        self._windows = WindowCache(stream._files, len(start.trails), notes)
         seed = schedule.seed if schedule.shuffle else None
-        self._walks = Walks(self._shelf, schedule.lanes, seed, notes)
+        self._walks = Walks(self._windows, schedule.lanes, seed, notes)
         self._lanes: dict[int, Lane] = {}
         self._has_tokens = False  # the corpus, as far as is known
         delivery, self._slot_steps, slots = memory
@@ -84,10 +84,10 @@ class Feed(ReadAhead):
         return Progress(position + self._step * self._schedule.global_batch, trails, row_lanes[: self._step])
 
     def _interrupt(self) -> None:
-        self._shelf.stopped = True
+        self._windows.stopped = True
 
     def _work(self) -> None:
-        is_remote = any(map(is_url, self._shelf.files.paths))
+        is_remote = any(map(is_url, self._windows.files.paths))
         readers = ThreadPoolExecutor(_FETCHING_THREADS if is_remote else _READING_THREADS, "plast_uring text")
         try:
             marks = self._start.marks(self._output.seq_len).items()
@@ -96,10 +96,10 @@ class Feed(ReadAhead):
                 self._lanes[number] = Lane(self._walks.walk(number, mark and mark.place), mark, readers)
             self._fill(self._encoding.encoder())
         finally:
-            self._shelf.stopped = True
+            self._windows.stopped = True
             readers.shutdown(cancel_futures=True)
             self._lanes.clear()
-            self._shelf.close()
+            self._windows.close()
 
     def _fill(self, encoder: Encoder) -> None:
         position, steps, limit = self._start.position, 1, self._slot_steps
@@ -119,7 +119,9 @@ class Feed(ReadAhead):
     def _chunk(self, encoder: Encoder, position: int, steps: int, slot: NDArray[np.uint8]) -> Chunk:
         schedule, output, dtype = self._schedule, self._output, self._encoding.dtype
         seq_len, extra = output.seq_len, output.row_tokens - output.seq_len
-        ids = shares.positions(position, steps, schedule.rank, schedule.world_size, schedule.lanes, schedule.batch_size)
+        ids = dealing.positions(
+            position, steps, schedule.rank, schedule.world_size, schedule.lanes, schedule.batch_size
+        )
         if "sample_ids" in output.fields and ids.max() > np.iinfo(output.id_dtype).max:
             raise ArgumentError("from here on the sample_ids of this stream need 64 bits. Set jax_enable_x64.")
         row_lanes = ids % schedule.lanes
@@ -168,11 +170,11 @@ class Feed(ReadAhead):
 
     def _require_tokens(self, encoder: Encoder) -> None:
         """A lane has had none in a whole epoch. If that is so for all, they would go round for ever."""
-        for portion in self._walks.epoch(shares.WHOLE, Place()):
+        for portion in self._walks.epoch(dealing.WHOLE, Place()):
             if len(self._encoding.encode(encoder, portion.texts, portion.path)[0]):
                 self._has_tokens = True
                 return
-        raise self._shelf.files.empty()
+        raise self._windows.files.empty()
 
 
 def _segments(

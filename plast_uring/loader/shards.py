@@ -7,8 +7,8 @@ from ..dataset.storage import Storage, grid_for
 from ..deliver import Output, Target
 from ..engine import PAGE, Backend
 from ..order import Schedule
-from .prefetch import steps_read_together
-from .reader import Reader
+from .chunks import Reader
+from .read_ahead import steps_read_together
 from .samples import Samples
 
 _MAX_RING_GROWTH = 8

@@ -16,7 +16,7 @@ from ..engine import Backend, Counters, Engine, Ring
 from ..engine.ring import MAX_SLOTS
 from ..errors import ArgumentError, PlastError
 from ..order import Cursor, Schedule
-from .reader import Chunk, Reader
+from .chunks import Chunk, Reader
 from .reader_count import ReaderCount
 
 _MAX_CHUNK_ROWS = 16384  # bounds the memory for plans where rows are tiny

@@ -6,8 +6,8 @@ import threading
 from ..deliver import Batches, Delivery, GpuDelivery, Output, Target, table_bytes
 from ..engine import Backend, Counters, Ring
 from ..order import Cursor, Schedule
-from .prefetch import Prefetch, ReadAhead
-from .reader import Reader
+from .chunks import Reader
+from .read_ahead import Prefetch, ReadAhead
 
 _AHEAD_STEPS = 16
 _AHEAD_BYTES = 16 * 2**20
