@@ -13,7 +13,7 @@ from ..files.access import read_exactly
 from ..files.cache import Cache
 from ..formats import Layout, Shard, Shards
 from ..order._extents import into_blocks, locate
-from .blocks.files import BlockFiles
+from .blocks.files import CachedBlocks
 from .blocks.ranges import Grid, blocks_of
 
 _READ_BYTES = 4 * 2**20
@@ -46,7 +46,7 @@ class ExtentMap:
                 firsts = itertools.accumulate((shard.tokens for shard in layout.shards), initial=0)
                 for shard, first in zip(layout.shards, firsts, strict=False):
                     sources.append(blocks_of(shard, first, layout.dtype.itemsize, grid))
-            self.blocks = BlockFiles(sources, cache)
+            self.blocks = CachedBlocks(sources, cache)
             self.blocks.require(1, "the largest block")
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -13,8 +13,7 @@ from ..loader.loader import Loader
 from ..loader.samples import PACKINGS
 from ..loader.settings import Ids, choose_output
 from ..order import Cursor, Schedule
-from . import dealing
-from . import state
+from . import dealing, state
 from .api import TextStream
 from .notes import Notes
 from .producer import Progress, TextPipeline

@@ -17,7 +17,7 @@ from helpers import python_command, raises, run_quietly, take
 
 import plast_uring as pu
 from plast_uring.dataset.blocks import feeder
-from plast_uring.dataset.blocks.files import BlockFiles
+from plast_uring.dataset.blocks.files import CachedBlocks
 from plast_uring.dataset.storage import Storage
 from plast_uring.engine import Backend, Counters, Ring
 from plast_uring.files.cache import Cache, _locked, key
@@ -147,7 +147,7 @@ def test_a_limit_that_is_too_small_is_refused_with_the_minimum(source):
 
 def test_a_block_that_is_always_evicted_before_its_read(source, cache_dir, config, monkeypatch):
     data = pu.open_dataset(source)
-    monkeypatch.setattr(BlockFiles, "ensure", lambda *arguments: None)
+    monkeypatch.setattr(CachedBlocks, "ensure", lambda *arguments: None)
     with loader(data, config) as batches:
         check(batches)
 

@@ -28,10 +28,7 @@ from rigs import Double, Real
 from servers import on
 
 import plast_uring as pu
-from plast_uring.stream import dealing
-from plast_uring.stream import files, walk
-from plast_uring.stream import producer
-from plast_uring.stream import window_cache
+from plast_uring.stream import dealing, files, producer, walk, window_cache
 from plast_uring.stream.lane import Lane
 from plast_uring.text import lines, parquet, streams
 from plast_uring.tokenizer import encoders

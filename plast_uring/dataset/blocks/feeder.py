@@ -15,7 +15,7 @@ from ...config import Config
 from ...engine import Engine
 from ...errors import StorageError
 from ...files.remote import retrying
-from .files import BlockFiles
+from .files import CachedBlocks
 
 _MAX_THREADS = 8
 _POLL_S = 0.05
@@ -35,7 +35,7 @@ class _Round:
 class Feeder:
     """Stands before one engine, and is closed with it. Only the engine's thread writes to slots."""
 
-    def __init__(self, blocks: BlockFiles, config: Config) -> None:
+    def __init__(self, blocks: CachedBlocks, config: Config) -> None:
         self._blocks = blocks
         self._first_file = len(blocks.first_blocks) - 1
         self._rounds: collections.deque[_Round] = collections.deque()

@@ -19,7 +19,7 @@ _CHECKSUM_BYTES = 8
 _FRESH_S = 2.0  # for so long a block counts as still there. If it is not, reading it is only slower
 
 
-class BlockFiles:
+class CachedBlocks:
     def __init__(self, sources: Sequence[Blocks | None], cache: Cache) -> None:
         self.cache = cache
         self._sources = sources
@@ -35,7 +35,7 @@ class BlockFiles:
         self._seen_at = np.zeros(len(self.sizes))  # when each was last found in the cache; 0 until it is checked
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BlockFiles, (self._sources, self.cache)
+        return CachedBlocks, (self._sources, self.cache)
 
     def series(self) -> Iterator[tuple[str, NDArray[np.int64]]]:
         """The files, as an engine wants them."""
