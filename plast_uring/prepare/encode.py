@@ -1,5 +1,6 @@
 """Tokenizing one unit. The worker reads the text and writes the shards, so neither passes through a pipe."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -12,7 +13,6 @@ from ..errors import trying_to
 from ..formats.native.writer import ShardWriter
 from ..text import corpus
 from ..text.source import BadRow, Piece
-from ..tokenizer.tokenizer import Tokenizer
 from .tasks import Result, Tools
 
 BAD_ROWS_SUFFIX = ".bad"  # a line of JSON for each: the piece's number in the unit, the row and the reason
@@ -22,7 +22,8 @@ BAD_ROWS_SUFFIX = ".bad"  # a line of JSON for each: the piece's number in the u
 class Recipe:
     """What all units of a job share."""
 
-    tokenizer: Tokenizer
+    bos: int | None
+    eos: int | None
     dtype: np.dtype[Any]
     shard_size: int
     skip: bool
@@ -49,7 +50,8 @@ class Unit:
         return f"read {corpus.name_of(self.pieces[0].file)}"
 
     def run(self, tools: Tools, prefix: str, report: Callable[[int], object]) -> Result:
-        tokenizer, dtype = self.recipe.tokenizer, self.recipe.dtype
+        tokenizer = dataclasses.replace(tools.tokenizer, bos=self.recipe.bos, eos=self.recipe.eos)
+        dtype = self.recipe.dtype
         characters = empty = bad = 0
         lines = [0] * len(self.pieces)
         listed: dict[str, int] = {}
@@ -60,7 +62,7 @@ class Unit:
                         if not self.recipe.skip:
                             raise corpus.refusal(piece, batch)
                         listed[prefix + BAD_ROWS_SUFFIX] = self._list(prefix + BAD_ROWS_SUFFIX, number, batch.bad_rows)
-                    tokens, lengths = tokenizer.documents(tools.encoder, batch.texts, dtype, corpus.name_of(piece.file))
+                    tokens, lengths = tokenizer.documents(batch.texts, dtype, corpus.name_of(piece.file))
                     writer.add(tokens, lengths)
                     empty += len(batch.texts) - len(lengths)
                     bad += len(batch.bad_rows)

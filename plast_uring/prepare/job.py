@@ -22,12 +22,11 @@ from ..formats.native import manifest
 from ..formats.native import reader as native
 from ..formats.native.manifest import Manifest
 from ..text import columns, corpus, finding, iterable
-from ..tokenizer import tokenizer as tokenizers
-from ..tokenizer import tokenizer_files
+from ..tokenizer import load, tokenizer_files
 from . import identity, output, report, shuffle, units, upload
 from .encode import Recipe, Unit
 from .journal import Journal
-from .options import Options, check_for_iterable, stored_dtype
+from .options import Options, check_for_iterable
 from .pool import Pool
 from .ray_pool import RayPool
 from .runner import Executor, Runner
@@ -102,7 +101,8 @@ class _Job:
             self.executor.warm_up(1 + stored_bytes // units.unit_bytes(stored_bytes))
         self._all_files = corpus.examine_all(self._paths, options.reading)
         self._files = self._all_files  # those that are to be tokenized
-        self._tokenizer = tokenizers.load(self._source, options.bos, options.eos)
+        self._tokenizer = load(self._source, options.bos, options.eos)
+        self._tokenizer.free_encoder()  # the workers have their own
         self._describe()
         # Overwriting does not undo what this very job has completed: as another share, or as it was killed.
         anew = options.overwrite and not options.task and not output.is_installing(out)
@@ -120,7 +120,7 @@ class _Job:
 
     def _describe(self) -> None:
         tokenizer, options = self._tokenizer, self._options
-        dtype = stored_dtype(options.dtype or (self._base and self._base.dtype) or None, tokenizer.highest_id)
+        dtype = tokenizer.dtype(options.dtype or (self._base and self._base.dtype) or None)
         inputs = list(map(identity.entry, self._files)) if self._rows is None else [identity.ITERABLE]
         job = options.recorded() | {"inputs": inputs}
         markers = tokenizer.bos, tokenizer.eos
@@ -171,8 +171,8 @@ class _Job:
             journal.discard()
         if earlier != job or not (self._work / output.JOB_FILE).exists():
             journal.begin(job)
-        dtype = np.dtype(self.wanted.dtype)
-        return Recipe(self._tokenizer, dtype, options.shard_size, options.skip, str(self._work), fingerprint)
+        bos, eos, dtype = self.wanted.bos, self.wanted.eos, np.dtype(self.wanted.dtype)
+        return Recipe(bos, eos, dtype, options.shard_size, options.skip, str(self._work), fingerprint)
 
     @contextlib.contextmanager
     def _keeping_finished_work(self) -> Iterator[None]:

@@ -6,8 +6,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from .. import arguments
 from ..errors import ArgumentError, ArgumentTypeError
 from ..formats.native import manifest
@@ -89,15 +87,6 @@ def check_for_iterable(options: Options) -> None:
             f"an iterable can only be tokenized locally, not with {'task' if options.task else 'executor=ray'}. "
             "Save it to files first."
         )
-
-
-def stored_dtype(wanted: str | None, highest_id: int) -> np.dtype[Any]:
-    fitting = [name for name, largest in manifest.MAX_ID.items() if highest_id <= largest]
-    if not fitting:
-        raise ArgumentError(f"the tokenizer's highest id, {highest_id}, does not fit 31 bits. Use another tokenizer.")
-    if wanted not in (None, *fitting):
-        raise ArgumentError(f"dtype {wanted} cannot hold the tokenizer's highest id, {highest_id}. Leave dtype out.")
-    return np.dtype(wanted or fitting[0])
 
 
 def _column(name: str, value: Any) -> str:

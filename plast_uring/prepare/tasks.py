@@ -11,7 +11,7 @@ from typing import Protocol
 from ..errors import PlastError, WorkerError
 from ..formats.native.manifest import ShardEntry
 from ..text import corpus
-from ..tokenizer import encoders
+from ..tokenizer import Tokenizer, encoders
 
 ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # for a worker
 
@@ -35,7 +35,8 @@ class Tools:
     def __init__(self, definition: bytes | None) -> None:
         if definition is not None:
             encoders.use_one_thread()
-        self.encoder = encoders.make_encoder(definition)
+        self.tokenizer = Tokenizer(definition)
+        self.tokenizer.encoder()  # now, while the parent is still loading its own
         self.cursor = corpus.Cursor()
 
 

@@ -42,7 +42,7 @@ class TextStream:
         given = locals().copy()
         from ..prepare import options  # a run on token shards would pay for these imports
         from ..text import finding
-        from . import encoding as encodings
+        from ..tokenizer import load
         from . import files
 
         if not isinstance(source, str | os.PathLike | list | tuple) and not remote.is_remote(source):
@@ -59,7 +59,8 @@ class TextStream:
         paths, _ = finding.find(source, os.devnull, storage_options, resolve(config, None))
         with ThreadPoolExecutor(1) as thread:  # loading a tokenizer and waiting for a server take about as long
             opened = thread.submit(files.Files, paths, reading, scan_options, skip=skip)
-            self._encoding = encodings.Encoding(tokenizer, bos, eos)
+            self._tokenizer = load(tokenizer, bos, eos)
+            self._tokenizer_fingerprint = self._tokenizer.fingerprint()
             self._files = opened.result()
 
     def __repr__(self) -> str:

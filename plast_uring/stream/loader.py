@@ -41,8 +41,8 @@ class TextLoader(Loader):
         self._rank_was_found = given["rank"] is None and given["world_size"] is None and target.share is None
         rank, world_size = ranks.find_rank(given["rank"], given["world_size"], target.share)
         self._ring_size = resolve(given["config"], given["backend"]).ring_size
-        tokenizer = data._encoding.tokenizer
-        ids = Ids(repr(data), data._encoding.dtype, tokenizer.highest_id, tokenizer.eos)
+        tokenizer = data._tokenizer
+        ids = Ids(repr(data), tokenizer.dtype(), tokenizer.highest_id, tokenizer.eos)
         wanted = {name: given[name] for name in _OUTPUT_ARGUMENTS}
         self._output = choose_output([ids], target, (batch_size, seq_len), packed=False, **wanted)
         lanes = batch_size * world_size if given["lanes"] is None else given["lanes"]

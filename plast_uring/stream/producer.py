@@ -16,7 +16,6 @@ from ..loader.chunks import Chunk
 from ..loader.producer import BasePipeline
 from ..loader.read_ahead import ReadAhead
 from ..order import Schedule
-from ..tokenizer.encoders import Encoder
 from . import dealing
 from .api import TextStream
 from .lane import Lane, Mark, Trail
@@ -64,7 +63,7 @@ class Feed(ReadAhead):
         memory: tuple[Delivery, int, list[NDArray[np.uint8]]],
         steps_ahead: int,
     ) -> None:
-        self._encoding = stream._encoding
+        self._tokenizer = stream._tokenizer
         self._output = output
         self._schedule = schedule
         self._start = start
@@ -94,30 +93,30 @@ class Feed(ReadAhead):
             # Those that stand early in their piece begin first, so that one pass over it serves all.
             for number, mark in sorted(marks, key=lambda item: item[1].place.window if item[1] else 0):
                 self._lanes[number] = Lane(self._walks.walk(number, mark and mark.place), mark, readers)
-            self._fill(self._encoding.encoder())
+            self._fill()
         finally:
             self._windows.stopped = True
             readers.shutdown(cancel_futures=True)
             self._lanes.clear()
             self._windows.close()
 
-    def _fill(self, encoder: Encoder) -> None:
+    def _fill(self) -> None:
         position, steps, limit = self._start.position, 1, self._slot_steps
         while (slot := self._free_slot()) is not None:
             try:
-                chunk = self._chunk(encoder, position, steps, slot)
+                chunk = self._chunk(position, steps, slot)
             except PlastError:
                 if steps == 1:
                     raise
                 steps = limit = 1  # so that every step before the fault is handed out
-                chunk = self._chunk(encoder, position, steps, slot)
+                chunk = self._chunk(position, steps, slot)
             self._send(chunk)
             if chunk.error is not None:
                 return
             position, steps = position + steps * self._schedule.global_batch, min(2 * steps, limit)
 
-    def _chunk(self, encoder: Encoder, position: int, steps: int, slot: NDArray[np.uint8]) -> Chunk:
-        schedule, output, dtype = self._schedule, self._output, self._encoding.dtype
+    def _chunk(self, position: int, steps: int, slot: NDArray[np.uint8]) -> Chunk:
+        schedule, output, dtype = self._schedule, self._output, self._tokenizer.dtype()
         seq_len, extra = output.seq_len, output.row_tokens - output.seq_len
         ids = dealing.positions(
             position, steps, schedule.rank, schedule.world_size, schedule.lanes, schedule.batch_size
@@ -130,7 +129,7 @@ class Feed(ReadAhead):
         rows_of = {
             self._lanes[n]: rows for n, rows in zip(numbers.tolist(), np.split(by_lane, firsts[1:]), strict=True)
         }
-        self._encode(encoder, {lane: len(rows) * seq_len + extra for lane, rows in rows_of.items()})
+        self._encode({lane: len(rows) * seq_len + extra for lane, rows in rows_of.items()})
 
         before = Progress(position, {number: lane.trail() for number, lane in self._lanes.items()}, row_lanes)
         taken, ends = zip(*(lane.take(len(rows) * seq_len, extra) for lane, rows in rows_of.items()), strict=True)
@@ -144,7 +143,7 @@ class Feed(ReadAhead):
         chunk.check_segments(output)
         return chunk
 
-    def _encode(self, encoder: Encoder, wanted: dict[Lane, int]) -> None:
+    def _encode(self, wanted: dict[Lane, int]) -> None:
         """Until each lane has so many tokens ready. The texts of all go to the tokenizer together, for its threads."""
         while wanted := {lane: count for lane, count in wanted.items() if lane.tokens_ready < count}:
             if self.stopped:
@@ -155,10 +154,10 @@ class Feed(ReadAhead):
             }
             joined = [text for some in texts.values() for text in some]
             try:
-                tokens, lengths = self._encoding.encode(encoder, joined, "the corpus")
+                tokens, lengths = self._tokenizer.encode(joined, "the corpus")
             except DataError:
                 for lane, some in texts.items():  # to name the file
-                    self._encoding.encode(encoder, some, lane.portion.path if lane.portion else "")
+                    self._tokenizer.encode(some, lane.portion.path if lane.portion else "")
                 raise
             for lane, some in texts.items():
                 count = int(lengths[: len(some)].sum())
@@ -166,12 +165,12 @@ class Feed(ReadAhead):
                 self._has_tokens |= count > 0
                 tokens, lengths = tokens[count:], lengths[len(some) :]
             if not self._has_tokens and any(lane.portion and lane.portion.place.epoch for lane in texts):
-                self._require_tokens(encoder)
+                self._require_tokens()
 
-    def _require_tokens(self, encoder: Encoder) -> None:
+    def _require_tokens(self) -> None:
         """A lane has had none in a whole epoch. If that is so for all, they would go round for ever."""
         for portion in self._walks.epoch(dealing.WHOLE, Place()):
-            if len(self._encoding.encode(encoder, portion.texts, portion.path)[0]):
+            if len(self._tokenizer.encode(portion.texts, portion.path)[0]):
                 self._has_tokens = True
                 return
         raise self._windows.files.empty()
@@ -202,7 +201,7 @@ class TextPipeline(BasePipeline):
         self._stream = stream
         self._notes = notes
         self._slot_steps = min(max(1, _CHUNK_TOKENS // (batch_size * output.seq_len)), _MAX_CHUNK_STEPS)
-        super().__init__(output, target, ring_size, output.row_tokens * stream._encoding.dtype.itemsize)
+        super().__init__(output, target, ring_size, output.row_tokens * stream._tokenizer.dtype().itemsize)
 
     def take(self, schedule: Schedule, progress: Progress) -> tuple[Batches, int, float, Progress]:
         """The next step, as `ReadAhead.take` gives it, and where the rank then stands."""

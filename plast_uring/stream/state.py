@@ -18,7 +18,7 @@ MAX_LANES = 2**20
 
 
 def _settings(stream: TextStream, schedule: Schedule, seq_len: int) -> dict[str, Any]:
-    markers = stream._encoding.tokenizer
+    markers = stream._tokenizer
     settings = {"seq_len": seq_len, "seed": schedule.seed, "shuffle": schedule.shuffle}
     return {**settings, "bos": markers.bos, "eos": markers.eos, **dataclasses.asdict(stream._files.reading)}
 
@@ -31,7 +31,7 @@ def save(stream: TextStream, schedule: Schedule, seq_len: int, progress: Progres
         "text": stream._files.fingerprint,
         "files": len(stream._files.paths),
         "bytes": stream._files.stored_bytes,
-        "tokenizer": stream._encoding.fingerprint,
+        "tokenizer": stream._tokenizer_fingerprint,
         **_settings(stream, schedule, seq_len),
         "lanes": schedule.lanes,
         "position": progress.position,
@@ -88,7 +88,7 @@ def _check(state: Any, stream: TextStream, settings: dict[str, Any]) -> None:
             f"it comes from other text, or a file has changed or was renamed ({state['files']} file(s) with "
             f"{state['bytes']} bytes there, {len(files.paths)} with {files.stored_bytes} here)"
         )
-    if state["tokenizer"] != stream._encoding.fingerprint and not any(d[:4] in ("bos ", "eos ") for d in differences):
+    if state["tokenizer"] != stream._tokenizer_fingerprint and not any(d[:4] in ("bos ", "eos ") for d in differences):
         differences.append("it was made with another tokenizer")
     refuse(differences)
 

@@ -1,35 +1,64 @@
-"""A tokenizer with its markers settled, which turns texts into documents."""
+"""`Tokenizer`, which turns texts into documents and ids into text."""
 
-import hashlib
+import contextlib
+import functools
 import itertools
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import orjson
+import xxhash
 from numpy.typing import NDArray
 
-from .. import arguments
 from ..errors import ArgumentError, DataError
-from ..formats.native import reader as native
-from ..text import _loops
+from ..formats.native import manifest
+from ._join import join
 from .encoders import Encoder, make_encoder
-from .tokenizer_files import TokenizerFiles
+
+# Two tokenizers with one vocabulary and other rules seldom agree on this. Saved states depend on it.
+_PROBE = "The  quick brown Fox's 12,345.678 jumps;\n\n\tdef unbelievably(x): return x ** 2  # café ﬁn 東京 Привет 🙂 "
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Tokenizer:
-    """Small plain data, which goes to a worker with each unit. An `Encoder` does the encoding itself."""
+    """A definition, and the markers around each document. A worker only encodes, so it leaves the other fields out."""
 
-    record: dict[str, Any]  # what a manifest says about it
-    highest_id: int
-    bos: int | None
-    eos: int | None
+    definition: bytes | None  # the content of tokenizer.json; None for the `bytes` tokenizer
+    record: dict[str, Any] = field(default_factory=dict)  # what a manifest says about it
+    highest_id: int = 0
+    bos: int | None = None
+    eos: int | None = None
+    _encoders: dict[int, Encoder] = field(default_factory=dict)  # by process: a fork may inherit locks that are held
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_encoders": {}}
+
+    def encoder(self) -> Encoder:
+        """It takes long to make, so it is kept."""
+        if os.getpid() not in self._encoders:
+            self._encoders[os.getpid()] = make_encoder(self.definition)
+        return self._encoders[os.getpid()]
+
+    def free_encoder(self) -> None:
+        self._encoders.clear()
+
+    def dtype(self, wanted: str | None = None) -> np.dtype[Any]:
+        """In which its ids are stored: by default the narrowest."""
+        highest = self.highest_id
+        fitting = [name for name, largest in manifest.MAX_ID.items() if highest <= largest]
+        if not fitting:
+            raise ArgumentError(f"the tokenizer's highest id, {highest}, does not fit 31 bits. Use another tokenizer.")
+        if wanted not in (None, *fitting):
+            raise ArgumentError(f"dtype {wanted} cannot hold the tokenizer's highest id, {highest}. Leave dtype out.")
+        return np.dtype(wanted or fitting[0])
 
     def documents(
-        self, encoder: Encoder, texts: list[str], dtype: np.dtype[Any], place: str = "the corpus"
+        self, texts: list[str], dtype: np.dtype[Any], place: str = "the corpus"
     ) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """The tokens of all documents back to back, and their lengths. A text that gives no ids is left out."""
+        encoder = self.encoder()
         try:
             sources, count = encoder.encode([text for text in texts if text])
         except MemoryError:
@@ -41,58 +70,32 @@ class Tokenizer:
         markers = [-1 if marker is None else marker for marker in (self.bos, self.eos)]
         tokens = np.empty(count + len(sources) * (2 - markers.count(-1)), dtype)
         lengths = np.empty(len(sources), np.int64)
-        _loops.join(sources, markers[0], markers[1], tokens, lengths)
+        join(sources, markers[0], markers[1], tokens, lengths)
         return tokens, lengths
 
+    def encode(self, texts: list[str], place: str) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """Like `documents` in the narrowest dtype, but with a length for each text: 0 if it gives no ids."""
+        dtype = self.dtype()
+        tokens, lengths = self.documents(texts, dtype, place)
+        if len(lengths) < len(texts):
+            lengths = np.array([len(self.documents([text], dtype, place)[0]) for text in texts])
+        return tokens, lengths
 
-def load(files: TokenizerFiles, bos: int | str | None, eos: int | str | None) -> Tokenizer:
-    return load_with_encoder(files, bos, eos)[0]
+    def fingerprint(self) -> str:
+        """Of how it encodes. The definition's hash would differ between two ways to save one tokenizer."""
+        digest = xxhash.xxh3_64(self.record["vocabulary_sha256"].encode())
+        for text in (_PROBE, *_PROBE.split()):
+            with contextlib.suppress(DataError):  # a small one may have no way to spell it
+                digest.update(self.documents([text], self.dtype())[0].tobytes())
+        return digest.hexdigest()
 
-
-def load_with_encoder(files: TokenizerFiles, bos: int | str | None, eos: int | str | None) -> tuple[Tokenizer, Encoder]:
-    try:
-        encoder = make_encoder(files.definition)
-        vocabulary = encoder.vocabulary()
-        highest_id = max(vocabulary.values())
-    except Exception as error:  # the older API raises plain Exception
-        raise DataError(
-            f"cannot load {files.name}: {str(error).rstrip('.')}. It must be a tokenizer.json, and one that "
-            "tokenizers 1.0 has saved needs that version."
-        ) from error
-    if files.definition and orjson.loads(files.definition)["model"].get("dropout"):
-        raise ArgumentError(f"{files.name} has BPE dropout, so its ids would be random. Set dropout to null in it.")
-
-    def marker(name: str, value: Any) -> int | None:
-        if isinstance(value, str) and value not in vocabulary:
-            raise ArgumentError(f"{files.name} has no token {value!r}. Pass one of its tokens, or an id, as {name}.")
-        if isinstance(value, str):
-            return vocabulary[value]
-        return None if value is None else arguments.integer(f"{name} for {files.name}", value, 0, highest_id)
-
-    if eos == "auto" and (eos := files.declared_eos()) is None:
-        raise ArgumentError(
-            f"{files.name} does not declare an EOS token. Pass the token or its id as eos (--eos), "
-            "or eos=None (--eos none) for documents with no end marker."
+    def decode(self, ids: Iterable[int]) -> str:
+        """An id that the tokenizer lacks is shown as `<id N>`. The library would drop it."""
+        return "".join(
+            self.encoder().decode(list(run)) if known else "".join(f"<id {i}>" for i in run)
+            for known, run in itertools.groupby(ids, self._ids.__contains__)
         )
-    if bos == "auto":
-        bos = _own_bos(encoder, vocabulary, files.name)
-    record = {
-        "file": None if files.definition is None else native.TOKENIZER_FILE,
-        "sha256": hashlib.sha256(files.definition or b"bytes").hexdigest(),
-        # The same for every version of the library, and for every way to save the tokenizer.
-        "vocabulary_sha256": hashlib.sha256(orjson.dumps(vocabulary, option=orjson.OPT_SORT_KEYS)).hexdigest(),
-    }
-    return Tokenizer(record, highest_id, marker("bos", bos), marker("eos", eos)), encoder
 
-
-def _own_bos(encoder: Encoder, vocabulary: dict[str, int], name: str) -> int | None:
-    """The id that the tokenizer itself puts before a text, if any."""
-    for text in itertools.chain("a", itertools.islice(vocabulary, 100)):  # a small one may have no way to spell "a"
-        try:
-            plain, marked = np.from_dlpack(encoder.encode([text])[0][0]).tolist(), encoder.with_own_markers(text)
-        except Exception:
-            continue
-        starts = [i for i in range(len(marked)) if plain and marked[i : i + len(plain)] == plain]
-        if starts in ([0], [1]):
-            return marked[0] if starts == [1] else None
-    raise ArgumentError(f"cannot tell which BOS {name} adds. Pass the token or its id as bos, or bos=None for none.")
+    @functools.cached_property
+    def _ids(self) -> frozenset[int]:
+        return frozenset(self.encoder().vocabulary().values())

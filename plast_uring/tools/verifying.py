@@ -24,7 +24,7 @@ from ..formats.native import reader as native
 from ..formats.tables import scanning, tabular
 from ..formats.tables.batches import BatchTable
 from ..formats.tables.table import ALL, Table, decoding
-from ..tokenizer import vocabulary
+from ..tokenizer import Tokenizer, load, stored_in
 from .contents import Contents
 from .json_lines import LinesTable
 
@@ -54,7 +54,7 @@ class Report:
 
 def verify(source: Any, *, vocab_size: int | None = None, tokenizer: Any = None, **options: Any) -> Report:
     """Damage is reported, and a wrong argument raised. `options` are those of `open_dataset`."""
-    given = None if tokenizer is None else vocabulary.named(tokenizer)
+    given = None if tokenizer is None else load(tokenizer)
     limit = None if given is None else given.highest_id
     if vocab_size is not None:
         limit = min(arguments.integer("vocab_size", vocab_size, 1) - 1, arguments.MAX_INT if limit is None else limit)
@@ -77,7 +77,7 @@ def _attempt(format: str, check: _Check) -> Report:
     return report
 
 
-def _checks(contents: Contents, given: vocabulary.Vocabulary | None, limit: int | None) -> Iterator[_Check]:
+def _checks(contents: Contents, given: Tokenizer | None, limit: int | None) -> Iterator[_Check]:
     if contents.format == native.NAME and contents.found:
         for _, request in contents.found:
             yield from _own_checks(request, given, limit)
@@ -100,7 +100,7 @@ def _checks(contents: Contents, given: vocabulary.Vocabulary | None, limit: int 
         yield functools.partial(_check_shard, dataset._layout, shard, table, limit)
 
 
-def _own_checks(request: Request, given: vocabulary.Vocabulary | None, limit: int | None) -> Iterator[_Check]:
+def _own_checks(request: Request, given: Tokenizer | None, limit: int | None) -> Iterator[_Check]:
     """Shard by shard, so that one which is missing or cut short does not hide the state of the others."""
     folder = request.place
     if not request.has(manifest.NAME):
@@ -123,7 +123,7 @@ def _own_checks(request: Request, given: vocabulary.Vocabulary | None, limit: in
         report.rows *= content.boundaries
 
     def check_tokenizer(report: Report) -> None:
-        vocabulary.stored_in(folder, content)
+        stored_in(folder, content)
         report.checksums += 1
 
     yield from (functools.partial(check, entry) for entry in content.shards)

@@ -15,7 +15,7 @@ from ...formats.native import manifest
 from ...formats.native.writer import ShardWriter
 from ...prepare import output
 from ...text import corpus, finding, streams
-from ...tokenizer import encoders, tokenizer, tokenizer_files
+from ...tokenizer import load
 
 SHARDS = 3
 _GROUP_ROWS = 1000  # as in FineWeb
@@ -68,9 +68,9 @@ def write_corpus(path: Path, texts: Sequence[str]) -> None:
 
 def write_shards(folder: Path, texts: Sequence[str], size: int) -> None:
     """A dataset in our format of `size` bytes in equal shards: the texts' bytes, over and over, really written."""
-    bytes_tokenizer = tokenizer.load(tokenizer_files.locate("bytes"), "auto", "auto")
+    bytes_tokenizer = load("bytes", "auto", "auto")
     dtype = np.dtype("uint16")
-    tokens, _ = bytes_tokenizer.documents(encoders.make_encoder(None), list(texts), dtype)
+    tokens, _ = bytes_tokenizer.documents(list(texts), dtype)
     shard_tokens = size // SHARDS // dtype.itemsize
     tokens = np.resize(tokens, min(shard_tokens, 2**24))
     with output.claim(folder) as work:

@@ -15,7 +15,7 @@ from ...errors import ArgumentError, trying_to
 from ...files import paths, remote
 from ...formats import detect
 from ...prepare import output
-from ...tokenizer import vocabulary
+from ...tokenizer import load, of_dataset
 from . import folder, to_llmc, to_native, to_parquet, to_plast, upload
 from .reading import STEP, Plan, Source
 
@@ -48,7 +48,7 @@ def convert(
     """Write the same tokens into a folder or URL. `shard_size` counts them uncompressed; None gives one shard."""
     module = FORMATS[arguments.choice("to", to, FORMATS)]
     shard_bytes = arguments.MAX_INT if shard_size is None else arguments.size("shard_size", shard_size, 4)
-    known = vocabulary.of(dataset._layout, None if tokenizer is None else vocabulary.named(tokenizer))
+    known = of_dataset(dataset._layout, None if tokenizer is None else load(tokenizer))
     definition = known.definition if known and module is to_native else None
     patterns = [other.FILES for other in FORMATS.values()]
     if remote.is_remote(out):
@@ -87,7 +87,7 @@ def _dtype(plan: Plan, module: Any, wanted: str | None) -> np.dtype[Any]:
     dataset, highest, limits = plan.dataset, plan.highest_declared, module.DTYPES
     names = list(limits) if wanted is None else [arguments.choice(f"out_dtype for {module.NAME}", wanted, limits)]
     narrow = limits[names[0]]
-    if len(names) > 1 and not plan.vocabulary and dataset._highest_id > narrow and dataset._layout.highest_id is None:
+    if len(names) > 1 and not plan.tokenizer and dataset._highest_id > narrow and dataset._layout.highest_id is None:
         with progress.bar("Finding the highest id", dataset.num_tokens) as bar:
             for start in range(0, dataset.num_tokens, STEP):
                 tokens = dataset.read(start, min(start + STEP, dataset.num_tokens))

@@ -12,7 +12,7 @@ from ...dataset import documents
 from ...dataset.dataset import Dataset
 from ...errors import ArgumentError, DataError
 from ...files import access
-from ...tokenizer.vocabulary import Vocabulary
+from ...tokenizer import Tokenizer
 
 STEP = 2**21  # tokens that are read at once
 
@@ -23,7 +23,7 @@ class Plan:
 
     dataset: Dataset
     dtype: np.dtype[Any]
-    vocabulary: Vocabulary | None
+    tokenizer: Tokenizer | None
     shard_tokens: int = 0  # a shard ends before the document that would take it past so many
     highest_seen: int = 0  # so far
 
@@ -31,7 +31,7 @@ class Plan:
     def highest_declared(self) -> int:
         """By the tokenizer, the manifest or the EOS; 0 if there is none of them."""
         layout = self.dataset._layout
-        return max(layout.highest_id or 0, layout.eos or 0, self.vocabulary.highest_id if self.vocabulary else 0)
+        return max(layout.highest_id or 0, layout.eos or 0, self.tokenizer.highest_id if self.tokenizer else 0)
 
 
 class Run(NamedTuple):
@@ -94,10 +94,8 @@ class Source:
                     self._digest = None
             plan.highest_seen = max(plan.highest_seen, int(tokens.max()))
             place = f"{shard.path} has the id {plan.highest_seen} at token {within + int(tokens.argmax())}"
-            if plan.vocabulary and plan.highest_seen > plan.vocabulary.highest_id:
-                raise ArgumentError(
-                    f"{place}, and the tokenizer's ids end at {plan.vocabulary.highest_id}. Check both."
-                )
+            if plan.tokenizer and plan.highest_seen > plan.tokenizer.highest_id:
+                raise ArgumentError(f"{place}, and the tokenizer's ids end at {plan.tokenizer.highest_id}. Check both.")
             if plan.highest_seen > self._limit:
                 raise ArgumentError(
                     f"{place}, and {plan.dtype} output holds ids up to {self._limit}. Check --dtype and --out-dtype."

@@ -43,15 +43,15 @@ def write(draft: Path, runs: Iterable[Run], plan: Plan) -> manifest.ShardEntry:
 
 
 def finish(work: Path, shards: list[manifest.ShardEntry], plan: Plan) -> dict[str, str]:
-    layout, vocabulary, entries = plan.dataset._layout, plan.vocabulary, []
+    layout, tokenizer, entries = plan.dataset._layout, plan.tokenizer, []
     names: dict[str, str] = {}
     for number, shard in enumerate(shards):
         name = native.shard_name(number)
         names |= {shard.name: f"{name}.bin", f"{shard.name}-index": f"{name}.idx"}
         entries.append(dataclasses.replace(shard, name=name))
-    record = _NO_TOKENIZER | {"vocabulary_sha256": layout.vocabulary} if vocabulary is None else vocabulary.record
-    if vocabulary and vocabulary.definition is not None:
-        (work / "tokenizer").write_bytes(vocabulary.definition)
+    record = _NO_TOKENIZER | {"vocabulary_sha256": layout.vocabulary} if tokenizer is None else tokenizer.record
+    if tokenizer and tokenizer.definition is not None:
+        (work / "tokenizer").write_bytes(tokenizer.definition)
         names["tokenizer"], record = native.TOKENIZER_FILE, record | {"file": native.TOKENIZER_FILE}
     highest_id = max(plan.highest_seen, plan.highest_declared)
     job = {"converted_from": layout.format, "inputs": []}

@@ -12,7 +12,7 @@ from ...dataset import documents
 from ...dataset.dataset import Dataset
 from ...dataset.mixture import Mixture
 from ...errors import ArgumentError, RangeError
-from ...tokenizer import vocabulary
+from ...tokenizer import Tokenizer, load, of_dataset
 from ..contents import Contents
 from . import measures, page, pieces, steps
 
@@ -54,7 +54,7 @@ class Inspector:
         else:
             self._sources = [Contents(data, **options, config=None if isinstance(data, Dataset) else config)]
         self._config = config
-        self._given = None if tokenizer is None else vocabulary.named(tokenizer)
+        self._given = None if tokenizer is None else load(tokenizer)
 
     def summary(self) -> dict[str, Any]:
         """The format, the totals, the markers, and each shard. What is not recorded is None."""
@@ -114,7 +114,7 @@ class Inspector:
     def document(self, i: int) -> dict[str, Any]:
         """Document `i`: its `shard`, its `start` among the tokens, its `ids`, and with a tokenizer its `text`."""
         i = arguments.integer("the document's number", i, -arguments.MAX_INT)
-        return pieces.describe(self._dataset, self._vocabulary, *pieces.document_span(self._dataset, i), i)
+        return pieces.describe(self._dataset, self._tokenizer, *pieces.document_span(self._dataset, i), i)
 
     def tokens(self, start: int, stop: int) -> list[dict[str, Any]]:
         """Any range of tokens, as pieces like that of `document`: one for each shard and document in it."""
@@ -186,7 +186,7 @@ class Inspector:
         return report
 
     def _pieces(self, dataset: Dataset, start: int, stop: int) -> list[dict[str, Any]]:
-        return [pieces.describe(dataset, self._vocabulary, *piece) for piece in pieces.cut(dataset, start, stop)]
+        return [pieces.describe(dataset, self._tokenizer, *piece) for piece in pieces.cut(dataset, start, stop)]
 
     @property
     def _contents(self) -> Contents:
@@ -216,7 +216,7 @@ class Inspector:
         return [(table, table.count()) for table in self._tables]
 
     @functools.cached_property
-    def _vocabulary(self) -> vocabulary.Vocabulary | None:
+    def _tokenizer(self) -> Tokenizer | None:
         """The ids of a mixture's sources mean the same, so one's tokenizer serves all."""
-        found = [vocabulary.of(source.dataset._layout, self._given) for source in self._sources]
+        found = [of_dataset(source.dataset._layout, self._given) for source in self._sources]
         return next(filter(None, found), None)

@@ -9,14 +9,14 @@ import numpy as np
 from ...dataset import documents
 from ...dataset.dataset import Dataset
 from ...errors import RangeError
-from ...tokenizer.vocabulary import Vocabulary
+from ...tokenizer import Tokenizer
 
 
-def describe(dataset: Dataset, vocabulary: Vocabulary | None, start: int, stop: int, number: Any) -> dict[str, Any]:
+def describe(dataset: Dataset, tokenizer: Tokenizer | None, start: int, stop: int, number: Any) -> dict[str, Any]:
     """`number` is that of the document, or None."""
     ids, shards = dataset.read(start, stop).tolist(), dataset._layout.shards
     shard = shards[min(dataset._shard_at(dataset._first + start)[0], len(shards) - 1)]
-    text = None if vocabulary is None else vocabulary.decode(ids)
+    text = None if tokenizer is None else tokenizer.decode(ids)
     return {"shard": shard.path, "document": number, "start": start, "ids": ids, "text": text}
 
 
