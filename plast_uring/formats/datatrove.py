@@ -11,7 +11,7 @@ from ..errors import DataError, printable
 from ..files import access, parallel
 from . import picking, raw
 from .layout import Boundaries, Layout, Request, Shards
-from .tables.survey import rises
+from .tables.scan_cache import rises
 
 NAME = "datatrove"
 RANK = 1

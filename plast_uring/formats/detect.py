@@ -28,7 +28,7 @@ from ..files.cache import Cache
 from . import picking
 from .layout import Layout, Request, Shard, Shards
 from .native import manifest
-from .tables import tabular
+from .tables import token_layout
 from .tables.table import Table
 
 _NO_CACHE = Cache(os.devnull, 0)  # tables are opened without a scan
@@ -50,7 +50,7 @@ def describe(source: Any, config: Config, **options: Any) -> Layout:
     layouts = []
     for module, request in identify(source, config, **options):
         if hasattr(module, "tables"):
-            layout = tabular.describe(module.NAME, module.tables(request), request)
+            layout = token_layout.describe(module.NAME, module.tables(request), request)
         elif request.column is not None:
             raise ArgumentError(f"{request.place} is in the {module.NAME} format, without columns. Leave column out.")
         else:

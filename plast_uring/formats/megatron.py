@@ -13,8 +13,8 @@ from ..files.file_list import FileList
 from . import picking, raw
 from .layout import Boundaries, Layout, Request, Shards
 from .native import megatron_index
-from .tables.survey import Documents, Survey, rises
-from .tables.survey_file import Finding
+from .tables.scan_cache import Documents, Scans, rises
+from .tables.scan_file import Scan
 
 NAME = "megatron"
 RANK = 1
@@ -128,7 +128,7 @@ class _Index:
         self.status, self._cache = self.file.status, indexes.cache
         self.count, self.tokens = int(indexes.counts[number]), int(indexes.tokens[number])
         self._sequences = int(indexes.sequences[number])
-        self._survey: Survey | None = None
+        self._scans: Scans | None = None
         self._plain = bool(indexes.plain[number])  # whether each document is known to be one sequence
 
     def check_now(self) -> None:
@@ -140,17 +140,17 @@ class _Index:
         return start, end
 
     def boundaries(self) -> Boundaries:
-        if not self._plain and self._survey is None:
-            survey = Survey([self.file, self.data], NAME, [self._scan], self._cache)
-            self._plain = survey.facts(0)["plain"]
-            self._survey = None if self._plain else survey
-        if self._survey is not None:
-            return Documents(self._survey, 0, self.count, self.tokens).boundaries()
+        if not self._plain and self._scans is None:
+            scans = Scans([self.file, self.data], NAME, [self._scan], self._cache)
+            self._plain = scans.facts(0)["plain"]
+            self._scans = None if self._plain else scans
+        if self._scans is not None:
+            return Documents(self._scans, 0, self.count, self.tokens).boundaries()
         lengths, starts, _ = self._arrays()
         return Boundaries(self.file.path, starts, self.dtype.itemsize, lengths)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_survey": None}
+        return vars(self) | {"_scans": None}
 
     def _arrays(self) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
         content, count = self.file.mapped(), self._sequences
@@ -176,14 +176,14 @@ class _Index:
             plain = plain and np.array_equal(part, np.arange(first, first + len(part)))
         return bool(plain)
 
-    def _scan(self) -> Finding:
+    def _scan(self) -> Scan:
         if self._check():
-            return Finding({"plain": True}, {})
+            return Scan({"plain": True}, {})
         _, starts, documents = self._arrays()
         places = np.full(len(documents), self.tokens)
         inner = int(np.searchsorted(documents, self._sequences))
         places[:inner] = starts[documents[:inner]] // self.dtype.itemsize
-        return Finding({"plain": False}, {"documents": places})
+        return Scan({"plain": False}, {"documents": places})
 
     def _damaged(self, reason: str) -> DataError:
         return access.damaged(self.file.path, reason)

@@ -11,9 +11,9 @@ from ..errors import DataError
 from ..files import access
 from . import npy, picking, raw
 from .layout import Layout, Request, Shards
-from .tables.batches import numbers
-from .tables.survey import Documents, Survey, rises
-from .tables.survey_file import Finding
+from .tables.record_batches import numbers
+from .tables.scan_cache import Documents, Scans, rises
+from .tables.scan_file import Scan
 from .tables.table import decoding
 
 NAME = "olmo"
@@ -33,10 +33,10 @@ def describe(request: Request) -> Layout:
     files = picking.shards(request, SUFFIXES, (_SIDECAR,))
     sidecars = {path: path.removesuffix(".npy") + _SIDECAR for path in files}
     spans = {path: access.find(sidecar) for path, sidecar in sidecars.items() if access.exists(sidecar)}
-    survey = Survey(
+    scans = Scans(
         list(spans.values()), NAME, [functools.partial(_scan, file) for file in spans.values()], request.cache
     )
-    documents = {path: Documents(survey, n, **survey.facts(n)["sizes"]) for n, path in enumerate(spans)}
+    documents = {path: Documents(scans, n, **scans.facts(n)["sizes"]) for n, path in enumerate(spans)}
     types = []
     for path in files:
         size, tokens = access.find(path).size, documents[path].tokens if path in documents else None
@@ -77,7 +77,7 @@ def _batches(sidecar: access.File) -> Iterator[Any]:
         )
 
 
-def _scan(sidecar: access.File) -> Finding:
+def _scan(sidecar: access.File) -> Scan:
     places = [np.zeros(1, np.int64)]
     with decoding(sidecar.path):
         for batch in filter(len, _batches(sidecar)):
@@ -88,4 +88,4 @@ def _scan(sidecar: access.File) -> Finding:
         documents = np.concatenate(places)
         if not rises(documents, 0, documents[-1]):
             raise ValueError("a document ends before it starts")
-    return Finding({"sizes": {"count": len(documents) - 1, "tokens": int(documents[-1])}}, {"documents": documents})
+    return Scan({"sizes": {"count": len(documents) - 1, "tokens": int(documents[-1])}}, {"documents": documents})

@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import trying_to
 from ..formats.native.writer import ShardWriter
 from ..text import corpus
-from ..text.source import BadRow, Piece
+from ..text.base import BadRow, Piece
 from .tasks import Result, Tools
 
 BAD_ROWS_SUFFIX = ".bad"  # a line of JSON for each: the piece's number in the unit, the row and the reason

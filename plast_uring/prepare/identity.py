@@ -13,7 +13,7 @@ from ..files.access import file_status
 from ..formats.native import manifest
 from ..formats.native.manifest import Manifest
 from ..text import corpus
-from ..text.source import TextFile
+from ..text.base import TextFile
 from . import output
 
 ITERABLE = {"name": None}  # among the inputs; no two are known to be the same

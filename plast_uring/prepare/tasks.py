@@ -37,7 +37,7 @@ class Tools:
             encoders.use_one_thread()
         self.tokenizer = Tokenizer(definition)
         self.tokenizer.encoder()  # now, while the parent is still loading its own
-        self.cursor = corpus.Cursor()
+        self.cursor = corpus.PieceReader()
 
 
 class Task(Protocol):

@@ -12,8 +12,8 @@ from typing import Any
 
 import xxhash
 
-from ..text import corpus, iterable, source
-from ..text.source import Piece, TextFile
+from ..text import base, corpus, iterable
+from ..text.base import Piece, TextFile
 from .encode import Recipe, Unit
 from .tasks import Result
 
@@ -64,7 +64,7 @@ def cut(files: Sequence[TextFile], recipe: Recipe) -> list[Unit | Stream]:
         if pieces is None and (file.text_bytes > limit or (not file.measured and len(files) <= _FEW_FILES)):
             groups.append(file)
             continue
-        for piece in [source.whole(file)] if pieces is None else pieces:
+        for piece in [base.whole(file)] if pieces is None else pieces:
             if not groups or isinstance(group := groups[-1], TextFile) or piece.size > room:
                 groups.append(group := [])
                 room = limit

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from ..errors import DataError, trying_to
 from ..files.access import file_status
-from ..text import corpus, jsonl, parquet, plain, source, streams
-from ..text.source import Batch, Piece, TextFile
+from ..text import base, corpus, jsonl, opening, parquet, plain
+from ..text.base import Piece, TextBatch, TextFile
 from .dealing import Turns
 
 PIECE_BYTES = 2**20
@@ -75,7 +75,7 @@ class Files:
             digest.update(ascii([*weights, *(opened.file.sample_xxh3 for opened in self.known.values())]).encode())
         else:
             weights = [
-                size * (_USUAL_COMPRESSION if streams.COMPRESSED_SUFFIX.search(p) or p.endswith(".parquet") else 1)
+                size * (_USUAL_COMPRESSION if opening.COMPRESSED_SUFFIX.search(p) or p.endswith(".parquet") else 1)
                 for p, (size, _) in zip(self.paths, self._stamps, strict=True)
             ]
         self.weights = [max(1, weight) for weight in weights]
@@ -90,7 +90,7 @@ class Files:
         file = corpus.examine(path, self.reading, sampled=len(self.paths) <= _FEW_FILES)
         if file.path == path and (file.size, file.modified_ns) != self._stamps[number]:
             raise DataError(f"{path} changed after the TextStream was made. Make it again once the file is complete.")
-        footer, cuts, sizes = None, [0, source.END], [1]
+        footer, cuts, sizes = None, [0, base.END], [1]
         if file.format == parquet.NAME:
             with trying_to(f"read {path}"):
                 footer = parquet.Footer(file, self._scan_options)
@@ -110,7 +110,7 @@ class Files:
     def _weigh(self, opened: Opened) -> int:
         """About how many bytes of text it has."""
         file = opened.file
-        guess = file.size * (_USUAL_COMPRESSION if streams.COMPRESSED_SUFFIX.search(file.path) else 1)
+        guess = file.size * (_USUAL_COMPRESSION if opening.COMPRESSED_SUFFIX.search(file.path) else 1)
         size = file.size if opened.footer is None else (guess := int(opened.sizes.sum()))
         if len(self.paths) == 1 or len(opened.sizes) != 1 or size > _MEASURED_BYTES:
             return guess
@@ -121,7 +121,7 @@ class Files:
         return size
 
 
-def windows(opened: Opened, number: int, on_bad_rows: Callable[[Batch], None]) -> Generator[Window, None, None]:
+def windows(opened: Opened, number: int, on_bad_rows: Callable[[TextBatch], None]) -> Generator[Window, None, None]:
     """The documents of a piece that are not empty. There is always a last window, and by then the file is closed."""
     texts: list[str] = []
     size, turns = 0, Turns()
@@ -145,9 +145,9 @@ def windows(opened: Opened, number: int, on_bad_rows: Callable[[Batch], None]) -
     yield window(is_last=True)
 
 
-def _batches(opened: Opened, piece: Piece) -> Generator[Batch, None, None]:
+def _batches(opened: Opened, piece: Piece) -> Generator[TextBatch, None, None]:
     if opened.footer is None:
-        with contextlib.closing(corpus.Cursor()) as cursor:
+        with contextlib.closing(corpus.PieceReader()) as cursor:
             yield from cursor.read(piece)
     else:
         with trying_to(f"read {piece.file.path}"):

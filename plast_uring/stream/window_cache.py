@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 from ..text import corpus
-from ..text.source import Batch
+from ..text.base import TextBatch
 from . import files
 from .files import Files, Opened, Window
 from .notes import Notes
@@ -160,7 +160,7 @@ class WindowCache:
     def _reader(self, file: int, piece: int) -> Generator[Window, None, None]:
         opened, count = self.opened(file), 0
 
-        def on_bad_rows(batch: Batch) -> None:
+        def on_bad_rows(batch: TextBatch) -> None:
             nonlocal count
             if not self.files.skip:
                 raise corpus.refusal(opened.piece(piece), batch)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..files import access
-from . import columnar, streams
-from .source import Block, Piece, TextFile
+from . import columnar, opening
+from .base import LazyBatch, Piece, TextFile
 
 NAME = "arrow"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -48,7 +48,7 @@ def _open(path: str) -> Iterator[tuple[Any, Iterator[tuple[Any, float, float]], 
         yield reader.schema, from_file() if is_file else from_stream(), mapping
 
 
-def examine(file: TextFile, text: streams.Text, column: str | None) -> TextFile:
+def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
     with _open(file.path) as (schema, _, _):
         return dataclasses.replace(file, column=columnar.choose_column(file.path, schema, column))
 
@@ -57,7 +57,7 @@ def pieces(file: TextFile, piece_bytes: int) -> None:
     return None
 
 
-def blocks(piece: Piece) -> Iterator[Block]:
+def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
     file = piece.file
     row = place = 0
     with _open(file.path) as (_, record_batches, mapping):
@@ -68,7 +68,7 @@ def blocks(piece: Piece) -> Iterator[Block]:
             for start in range(0, len(array), _SLICE_ROWS):
                 fraction = before + (after - before) * start / len(array)
                 for _, size, parse in columnar.batches(file, array[start : start + _SLICE_ROWS], row + start):
-                    yield Block(place, fraction, parse)
+                    yield LazyBatch(place, fraction, parse)
                     place += size + 1
                 mapping.madvise(mmap.MADV_DONTNEED)  # else all that was read counts as the worker's memory
             row += len(array)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, PlastError
-from . import columns, source
-from .source import BATCH_BYTES, BadRow, Batch, RowProblem, TextFile
+from . import base, columns
+from .base import BATCH_BYTES, BadRow, RowProblem, TextBatch, TextFile
 
 _STRINGS = ("string", "large_string", "string_view")
 _OFFSETS = {"string": np.int32, "binary": np.int32, "large_string": np.int64, "large_binary": np.int64}
@@ -62,7 +62,7 @@ def validate_references(array: Any) -> None:
         array.validate(full=True)
 
 
-def batches(file: TextFile, array: Any, first_row: int) -> Iterator[tuple[int, int, Callable[[], Batch]]]:
+def batches(file: TextFile, array: Any, first_row: int) -> Iterator[tuple[int, int, Callable[[], TextBatch]]]:
     """Cut an array by the size of its text. Gives each part's first row, counted from 0, its bytes and its parser."""
     import pyarrow as pa
 
@@ -83,15 +83,15 @@ def batches(file: TextFile, array: Any, first_row: int) -> Iterator[tuple[int, i
         start = stop
 
 
-def _parse(file: TextFile, array: Any, content: memoryview, offsets: Any, first_row: int) -> Batch:
-    batch, bounds, name = Batch([], []), offsets.tolist(), ".".join(file.column)
+def _parse(file: TextFile, array: Any, content: memoryview, offsets: Any, first_row: int) -> TextBatch:
+    batch, bounds, name = TextBatch([], []), offsets.tolist(), ".".join(file.column)
     nulls = array.is_null().to_pylist() if array.null_count else [False] * len(array)
     for i, null in enumerate(nulls):
         if null:
             batch.bad_rows.append(RowProblem(f"its column {name!r} is null").at(first_row + i + 1))
             continue
         try:
-            batch.texts.append(source.decoded(content[bounds[i] : bounds[i + 1]], "utf-8"))
+            batch.texts.append(base.decoded(content[bounds[i] : bounds[i + 1]], "utf-8"))
         except RowProblem as problem:
             batch.bad_rows.append(BadRow(first_row + i + 1, problem.reason, "Mend, split or remove it"))
     return batch

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import DataError
-from .source import RowProblem, checked
+from .base import RowProblem, checked
 
 Column = tuple[str, ...]  # the way to it, through nested fields
 DEFAULT = "text"

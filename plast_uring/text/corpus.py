@@ -15,17 +15,17 @@ from ..errors import DataError, printable, trying_to
 from ..files import parallel
 from ..files.access import file_status
 from ..files.remote import Object
-from . import arrow, iterable, json_array, jsonl, lines, parquet, plain, sharded, streams, table
-from .source import END, BadRow, Batch, Block, Piece, TextFile, whole
+from . import arrow, delimited, iterable, json_array, jsonl, lines, opening, parquet, plain, tables
+from .base import END, BadRow, LazyBatch, Piece, TextBatch, TextFile, whole
 
-TEXT_FORMATS = ("json", table.NAME, table.UNQUOTED, plain.NAME)  # what the user may pass
-_READERS: dict[str, Any] = {r.NAME: r for r in (jsonl, json_array, table, plain, parquet, arrow, sharded, iterable)}
+TEXT_FORMATS = ("json", delimited.NAME, delimited.UNQUOTED, plain.NAME)  # what the user may pass
+_READERS: dict[str, Any] = {r.NAME: r for r in (jsonl, json_array, delimited, plain, parquet, arrow, tables, iterable)}
 _BY_MAGIC = {b"PAR1": parquet.NAME, b"ARROW1": arrow.NAME, b"\xff\xff\xff\xff": arrow.NAME}
 _BY_SUFFIX = {
     suffix: name
     for name, suffixes in {
         "json": ".json .jsonl .ndjson",
-        table.NAME: ".csv .tsv .tab",
+        delimited.NAME: ".csv .tsv .tab",
         plain.NAME: ".txt .text .md .markdown .rst",
         parquet.NAME: ".parquet",
         arrow.NAME: ".arrow .feather",
@@ -70,42 +70,42 @@ def examine_all(paths: Sequence[str], reading: Reading) -> list[TextFile]:
 def examine(path: str, reading: Reading, *, sampled: bool = True) -> TextFile:
     """Pass `sampled=False` where the file need not be known again: at a URL a sample takes many requests."""
     status = file_status(path)
-    if shard := sharded.table_at(path):
+    if shard := tables.table_at(path):
         path, status = shard.file
         with trying_to(f"read {path}"):
             sample = _sample(path, status.st_size) if sampled else ""
-        file = TextFile(path, status.st_size, status.st_mtime_ns, sample, sharded.NAME, status.st_size, seekable=False)
-        return sharded.examine(file, shard, reading.text_column)
-    with trying_to(f"read {path}"), streams.open_text(path, reading.encoding) as text:
+        file = TextFile(path, status.st_size, status.st_mtime_ns, sample, tables.NAME, status.st_size, seekable=False)
+        return tables.examine(file, shard, reading.text_column)
+    with trying_to(f"read {path}"), opening.open_text(path, reading.encoding) as text:
         name = _format(path, text, reading)
         if name in _BY_MAGIC.values():
             text = text._replace(encoding="utf-8")
         head_bytes = len(text.reader.peek())
-        measured = text.compression is None or head_bytes < streams.HEAD_BYTES
+        measured = text.compression is None or head_bytes < opening.HEAD_BYTES
         unpacked_bytes = head_bytes if measured else max(head_bytes, status.st_size * _USUAL_COMPRESSION)
         file = TextFile(
             path=path,
             size=status.st_size,
             modified_ns=status.st_mtime_ns,
             sample_xxh3=_sample(path, status.st_size) if sampled else "",
-            format=table.NAME if name == table.UNQUOTED else name,
+            format=delimited.NAME if name == delimited.UNQUOTED else name,
             text_bytes=unpacked_bytes if text.compression else status.st_size,
             measured=measured,
             seekable=text.compression is None and text.encoding == "utf-8",
             encoding=text.encoding,
         )
-        if file.format in (table.NAME, plain.NAME):
+        if file.format in (delimited.NAME, plain.NAME):
             file = dataclasses.replace(file, dialect=(reading.document_per if name == plain.NAME else name,))
         examined: TextFile = _READERS[file.format].examine(file, text, reading.text_column)
     return examined
 
 
-def _format(path: str, text: streams.Text, reading: Reading) -> str:
+def _format(path: str, text: opening.TextReader, reading: Reading) -> str:
     """By the content where that is sure, else by the user's word, else by the name."""
-    with streams.open_stored(path) as stored:
+    with opening.open_stored(path) as stored:
         start = text.reader.peek() if text.compression else stored.peek()
     binary = next((name for magic, name in _BY_MAGIC.items() if start.startswith(magic)), None)
-    by_suffix = _BY_SUFFIX.get(os.path.splitext(streams.COMPRESSED_SUFFIX.sub("", path))[1].lower())
+    by_suffix = _BY_SUFFIX.get(os.path.splitext(opening.COMPRESSED_SUFFIX.sub("", path))[1].lower())
     remedy = next((remedy for magic, remedy in _UNREADABLE.items() if re.match(magic, start, re.DOTALL)), None)
     if binary and text.compression:
         remedy = f"It is {binary} within {text.compression}: unpack it first"
@@ -137,7 +137,7 @@ def _sample(path: str, size: int) -> str:
     if isinstance(known := file_status(path), Object):
         windows = parallel.in_order(lambda at: known.kept(at, min(size, at + _SAMPLE_WINDOW_BYTES)), starts, True)
         return xxhash.xxh3_64_hexdigest(b"".join(windows))
-    with streams.open_stored(path) as stored:
+    with opening.open_stored(path) as stored:
         for start in starts:
             stored.seek(start)
             digest.update(stored.read1(_SAMPLE_WINDOW_BYTES))
@@ -171,13 +171,13 @@ def name_of(file: TextFile) -> str:
     return iterable.PLACE if file.format == iterable.NAME else file.path
 
 
-def refusal(piece: Piece, batch: Batch) -> DataError:
+def refusal(piece: Piece, batch: TextBatch) -> DataError:
     """The error for the first bad row of a batch."""
     file, bad = piece.file, batch.bad_rows[0]
     if piece.entry and file.format in (jsonl.NAME, plain.NAME):
         with trying_to(f"read {file.path}"):
             bad = BadRow(bad.row + lines.count_before(piece), bad.reason, bad.remedy)
-    noun = "line" if file.format in (jsonl.NAME, plain.NAME, table.NAME) else "row"
+    noun = "line" if file.format in (jsonl.NAME, plain.NAME, delimited.NAME) else "row"
     return DataError(
         f"{name_of(file)}, {noun} {bad.row}: {bad.reason}. {bad.remedy}. "
         "To leave out bad rows, pass on_error='skip' (--on-error skip)."
@@ -187,33 +187,33 @@ def refusal(piece: Piece, batch: Batch) -> DataError:
 def documents(file: TextFile) -> Iterator[str]:
     """All texts of a file. A bad row raises."""
     found = pieces(file, END)
-    with contextlib.closing(Cursor()) as cursor:
+    with contextlib.closing(PieceReader()) as reader:
         for piece in [whole(file)] if found is None else found:
-            for batch in cursor.read(piece):
+            for batch in reader.read(piece):
                 if batch.bad_rows:
                     raise refusal(piece, batch)
                 yield from batch.texts
 
 
-class Cursor:
+class PieceReader:
     """Reads pieces. It keeps its place, so that a later piece of the same stream does not begin at the start again."""
 
     def __init__(self) -> None:
         self._piece: Piece | None = None  # the last one, if it was read to its end
-        self._blocks: Generator[Block, None, None] | None = None
-        self._next: Block | None = None
+        self._lazy_batches: Generator[LazyBatch, None, None] | None = None
+        self._next: LazyBatch | None = None
 
-    def read(self, piece: Piece) -> Iterator[Batch]:
+    def read(self, piece: Piece) -> Iterator[TextBatch]:
         last, self._piece = self._piece, None
         with trying_to(f"read {piece.file.path}"):
-            if not (self._blocks and last and last[:2] == piece[:2] and last.stop <= piece.start):
+            if not (self._lazy_batches and last and last[:2] == piece[:2] and last.stop <= piece.start):
                 self.close()
-                self._blocks = _READERS[piece.file.format].blocks(piece)
-                self._next = next(self._blocks, None)
+                self._lazy_batches = _READERS[piece.file.format].lazy_batches(piece)
+                self._next = next(self._lazy_batches, None)
             while self._next and self._next.place < piece.stop:
                 if self._next.place >= piece.start:
                     yield self._next.parse()
-                self._next = next(self._blocks, None)
+                self._next = next(self._lazy_batches, None)
         self._piece = piece
 
     @property
@@ -226,6 +226,6 @@ class Cursor:
         return 1 if self._next is None else self._next.fraction
 
     def close(self) -> None:
-        if self._blocks:
-            self._blocks.close()
-        self._piece = self._blocks = self._next = None
+        if self._lazy_batches:
+            self._lazy_batches.close()
+        self._piece = self._lazy_batches = self._next = None

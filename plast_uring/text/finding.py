@@ -12,7 +12,7 @@ from ..errors import ArgumentError, DataError, MissingError, StorageError, tryin
 from ..files import access, paths, remote
 from ..formats.native import reader as native
 from ..formats.tables import offline_index, zephon_index
-from . import sharded, streams
+from . import opening, tables
 
 _NOT_CORPUS = re.compile(
     r"\..*|_success|_(common_)?metadata|(md5|sha[0-9]+)sums(\.txt)?|.*\.(idx|index|crc|md5|sha[0-9]+)"
@@ -49,7 +49,7 @@ def find(
         if remote.is_url(place) and access.is_folder(place):
             remote.tree_of(place).list_all(place)
         for path, wanted in _walk(place, ()):
-            if wanted and path == place and (table := sharded.table_at(path)):
+            if wanted and path == place and (table := tables.table_at(path)):
                 path = table.file.path  # a glob may find a shard both packed and unpacked
             if (real := _real(path)) not in seen:
                 seen.add(real)
@@ -86,7 +86,7 @@ def _walk(path: str, above: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
     elif (real := _real(path)) not in above:  # links are followed, but not in a circle
         names = paths.natural_order(map(os.path.basename, access.listing(path)))
         saved = _saved_files(path, names)
-        if saved is None and (listed := sharded.listed_in(path)):
+        if saved is None and (listed := tables.listed_in(path)):
             saved = [os.path.relpath(file, path) for file in listed]
         if saved is None:
             for name in _as_indexed(path, names):
@@ -125,7 +125,7 @@ def _saved_files(folder: str, names: list[str]) -> list[str] | None:
 
 
 def _entry(path: str, key: str) -> list[Any] | None:
-    with trying_to(f"read {path}"), streams.open_stored(path) as file:
+    with trying_to(f"read {path}"), opening.open_stored(path) as file:
         try:
             content = json.load(file)
         except (ValueError, RecursionError) as error:

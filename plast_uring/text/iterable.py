@@ -8,8 +8,8 @@ from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, trying_to
 from ..files import remote
-from . import columns, source, streams
-from .source import BadRow, Batch, Block, Piece, RowProblem, TextFile
+from . import base, columns, opening
+from .base import BadRow, LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "iterable"
 PLACE = "the iterable"  # in messages, where a file's path would stand
@@ -40,7 +40,7 @@ def separate(inputs: Any) -> tuple[Any, Iterator[Any] | None]:
     return None, itertools.chain(first, rows)
 
 
-def batches(rows: Iterator[Any], wanted: str | None) -> Iterator[Batch]:
+def batches(rows: Iterator[Any], wanted: str | None) -> Iterator[TextBatch]:
     sampled: list[Any] = []
 
     def sample() -> Iterator[Any]:
@@ -56,16 +56,16 @@ def batches(rows: Iterator[Any], wanted: str | None) -> Iterator[Batch]:
                 return columns.text_of(row, column)
             if not isinstance(row, str):
                 raise RowProblem(f"it is {'None' if row is None else type(row).__name__}, not a string or a dict")
-            return source.checked(row)
+            return base.checked(row)
         except RowProblem as problem:
             return problem.at(number)
 
     column = columns.choose_by_rows(PLACE, sample(), wanted)
     documents = itertools.starmap(document, enumerate(itertools.chain(sampled, rows), 1))
-    return (block.parse() for block in source.gather(documents, lambda: 0))
+    return (lazy.parse() for lazy in base.gather(documents, lambda: 0))
 
 
-def spool(path: str, parts: Iterable[Batch], limit: int) -> Piece | None:
+def spool(path: str, parts: Iterable[TextBatch], limit: int) -> Piece | None:
     """Write batches until the file has `limit` characters. None if there are no more."""
     size = 0
     for batch in parts:
@@ -75,12 +75,12 @@ def spool(path: str, parts: Iterable[Batch], limit: int) -> Piece | None:
         size += sum(map(len, batch.texts)) + len(batch.texts) + 1
         if size >= limit:
             break
-    return source.whole(TextFile(path, 0, 0, "", NAME, size)) if size else None
+    return base.whole(TextFile(path, 0, 0, "", NAME, size)) if size else None
 
 
-def blocks(piece: Piece) -> Iterator[Block]:
-    with streams.open_stored(piece.file.path) as file:
+def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
+    with opening.open_stored(piece.file.path) as file:
         os.unlink(piece.file.path)
         while size := int.from_bytes(file.read(8)):
             texts, bad_rows = marshal.loads(file.read(size))
-            yield source.ready(0, 0, Batch(texts, [BadRow(*row) for row in bad_rows]))
+            yield base.ready(0, 0, TextBatch(texts, [BadRow(*row) for row in bad_rows]))

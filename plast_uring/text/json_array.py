@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import DataError
-from . import columns, source, streams
-from .source import BATCH_BYTES, BadRow, Block, Piece, RowProblem, TextFile
+from . import base, columns, opening
+from .base import BATCH_BYTES, BadRow, LazyBatch, Piece, RowProblem, TextFile
 
 NAME = "json"
 _BLANK = re.compile(r"[ \t\r\n]*")
 _LOOKAHEAD = 16  # longer than any literal or escape, which the buffer's end could cut in two
 
 
-def examine(file: TextFile, text: streams.Text, column: str | None) -> TextFile:
+def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
     if text.head().startswith(b"{"):  # a lone object is often a folder's metadata, so not just any string will do
         column = column or columns.DEFAULT
     return dataclasses.replace(file, column=columns.choose_by_rows(file.path, _Items(file.path, text), column))
@@ -26,25 +26,25 @@ def pieces(file: TextFile, piece_bytes: int) -> None:
     return None
 
 
-def blocks(piece: Piece) -> Iterator[Block]:
+def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
     file = piece.file
 
     def document(number: int, item: Any) -> str | BadRow:
         try:
             if isinstance(item, str):
-                return source.checked(item, file.encoding)
+                return base.checked(item, file.encoding)
             return columns.text_of(item, file.column, file.encoding)
         except RowProblem as problem:
             return problem.at(number)
 
-    with streams.open_text(file.path, file.encoding) as text:
-        yield from source.gather((document(*item) for item in enumerate(_Items(file.path, text), 1)), text.fraction)
+    with opening.open_text(file.path, file.encoding) as text:
+        yield from base.gather((document(*item) for item in enumerate(_Items(file.path, text), 1)), text.fraction)
 
 
 class _Items:
     """Parses one item at a time. Broken syntax always ends the job, since the next item cannot be found after it."""
 
-    def __init__(self, path: str, text: streams.Text) -> None:
+    def __init__(self, path: str, text: opening.TextReader) -> None:
         self._path = path
         self._reader = text.reader
         self._decode = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape").decode
@@ -101,8 +101,8 @@ class _Items:
                     raise self._broken(error.msg.removesuffix(" at").removesuffix(" starting")) from None
             except RecursionError:
                 raise self._broken("it is nested too deeply") from None
-            if sure_up_to - self._at > source.MAX_DOCUMENT_BYTES:
-                raise DataError(f"{self._place()}: {source.too_long().reason}. Split the document.")
+            if sure_up_to - self._at > base.MAX_DOCUMENT_BYTES:
+                raise DataError(f"{self._place()}: {base.too_long().reason}. Split the document.")
             more = self._read_more()
 
     def _place(self) -> str:

@@ -10,14 +10,14 @@ from typing import Any
 
 import orjson
 
-from . import columns, lines, source, streams
-from .source import Batch, Block, Piece, RowProblem, TextFile
+from . import base, columns, lines, opening
+from .base import LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "jsonl"
 pieces = lines.pieces
 
 
-def examine(file: TextFile, text: streams.Text, column: str | None) -> TextFile:
+def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
     def rows() -> Iterator[Any]:
         for _, data in lines.runs(text.reader):
             if data is None:
@@ -32,12 +32,12 @@ def examine(file: TextFile, text: streams.Text, column: str | None) -> TextFile:
     return dataclasses.replace(file, column=columns.choose_by_rows(file.path, rows(), column))
 
 
-def blocks(piece: Piece) -> Iterator[Block]:
-    return lines.blocks(piece, _parse)
+def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
+    return lines.lazy_batches(piece, _parse)
 
 
-def _parse(file: TextFile, data: bytes, first: int) -> Batch:
-    batch = Batch([], [])
+def _parse(file: TextFile, data: bytes, first: int) -> TextBatch:
+    batch = TextBatch([], [])
     for number, line in enumerate(io.BytesIO(data), first):
         try:
             text = orjson.loads(line)
@@ -58,7 +58,7 @@ def _parse(file: TextFile, data: bytes, first: int) -> Batch:
 def _row(line: bytes, encoding: str) -> dict[str, Any]:
     """Parse with the standard library, which is slower, but takes NaN and huge numbers and explains a failure."""
     try:
-        row = json.loads(source.decoded(line.removesuffix(b"\n"), encoding), parse_int=float)
+        row = json.loads(base.decoded(line.removesuffix(b"\n"), encoding), parse_int=float)
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else str(error)
         remedy = "Each line must hold one whole JSON object, and end in LF or CRLF"

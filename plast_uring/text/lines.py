@@ -5,9 +5,9 @@ import io
 import itertools
 from collections.abc import Callable, Iterator
 
-from . import source, streams
+from . import base, opening
 from ._loops import count_line_ends
-from .source import BATCH_BYTES, END, Batch, Block, Piece, TextFile
+from .base import BATCH_BYTES, END, LazyBatch, Piece, TextBatch, TextFile
 
 
 def pieces(file: TextFile, piece_bytes: int) -> list[Piece] | None:
@@ -18,19 +18,19 @@ def pieces(file: TextFile, piece_bytes: int) -> list[Piece] | None:
     return [Piece(file, start, start, stop, stop - start) for start, stop in itertools.pairwise(cuts)]
 
 
-def blocks(piece: Piece, parse: Callable[[TextFile, bytes, int], Batch]) -> Iterator[Block]:
+def lazy_batches(piece: Piece, parse: Callable[[TextFile, bytes, int], TextBatch]) -> Iterator[LazyBatch]:
     """`parse` gets whole lines, and the number of the first."""
     file = piece.file
 
-    def batch(data: bytes | None, first: int, count: int) -> Batch:
-        parsed = Batch([], [source.too_long().at(first)]) if data is None else parse(file, data, first)
+    def batch(data: bytes | None, first: int, count: int) -> TextBatch:
+        parsed = TextBatch([], [base.too_long().at(first)]) if data is None else parse(file, data, first)
         return parsed._replace(lines=count if file.seekable else 0)
 
-    with streams.open_text(file.path, file.encoding) as text:
+    with opening.open_text(file.path, file.encoding) as text:
         first = 1
         for place, data in runs(text.reader, piece.entry, piece.stop if file.seekable else END):
             count = 1 if data is None else count_line_ends(data)
-            yield Block(place, text.fraction(), functools.partial(batch, data, first, count))
+            yield LazyBatch(place, text.fraction(), functools.partial(batch, data, first, count))
             first += count
 
 
@@ -40,9 +40,9 @@ def runs(reader: io.BufferedReader, start: int = 0, stop: int = END) -> Iterator
     while place < stop and (data := reader.read(min(BATCH_BYTES, stop - place))):
         last = data.rfind(b"\n") + 1
         if last < len(data):
-            data += reader.readline(max(0, source.MAX_DOCUMENT_BYTES + 1 - (len(data) - last)))
+            data += reader.readline(max(0, base.MAX_DOCUMENT_BYTES + 1 - (len(data) - last)))
         end = place + len(data)
-        if len(data) - last > source.MAX_DOCUMENT_BYTES and not data.endswith(b"\n"):
+        if len(data) - last > base.MAX_DOCUMENT_BYTES and not data.endswith(b"\n"):
             data = data[:last]
             yield place, data
             yield place + last, None
@@ -62,5 +62,5 @@ def _pass_line(reader: io.BufferedReader, place: int, stop: int) -> int:
 
 def count_before(piece: Piece) -> int:
     """The lines of the pieces before this one."""
-    with streams.open_stored(piece.file.path) as stored:
+    with opening.open_stored(piece.file.path) as stored:
         return sum(1 if data is None else count_line_ends(data) for _, data in runs(stored, 0, piece.start))

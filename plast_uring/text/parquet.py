@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from . import columnar, streams
-from .source import BATCH_BYTES, Batch, Block, Piece, TextFile
+from . import columnar, opening
+from .base import BATCH_BYTES, LazyBatch, Piece, TextBatch, TextFile
 
 NAME = "parquet"
 _MAX_BATCH_ROWS = 1024  # the footer understates the size of text that repeats
@@ -29,7 +29,7 @@ class _Group(NamedTuple):
 def _open(path: str, metadata: Any = None, buffer_bytes: int = BATCH_BYTES) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
-    with columnar.decoding(path), streams.open_stored(path) as stored:
+    with columnar.decoding(path), opening.open_stored(path) as stored:
         yield pq.ParquetFile(
             stored, metadata=metadata, buffer_size=buffer_bytes, pre_buffer=False, page_checksum_verification=True
         )
@@ -46,7 +46,7 @@ def _groups(reader: Any, column: tuple[str, ...]) -> Iterator[_Group]:
         first_row += group.num_rows
 
 
-def examine(file: TextFile, text: streams.Text, column: str | None) -> TextFile:
+def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
     with _open(file.path) as reader:
         chosen = columnar.choose_column(file.path, reader.schema_arrow, column)
         return dataclasses.replace(file, column=chosen, text_bytes=sum(g.text_bytes for g in _groups(reader, chosen)))
@@ -68,12 +68,12 @@ def pieces(file: TextFile, piece_bytes: int) -> list[Piece]:
     return found
 
 
-def blocks(piece: Piece) -> Iterator[Block]:
+def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
     file = piece.file
     with _open(file.path) as reader:
         for group in _groups(reader, file.column):
             if piece.entry <= group.first_row < piece.stop:
-                yield from _blocks(file, group, _record_batches(reader, group, file.column))
+                yield from _lazy_batches(file, group, _record_batches(reader, group, file.column))
 
 
 class Footer:
@@ -89,7 +89,7 @@ class Footer:
             self.groups = list(_groups(reader, file.column))
             self._metadata = reader.metadata
 
-    def batches(self, first_row: int, stop: int) -> Iterator[Batch]:
+    def batches(self, first_row: int, stop: int) -> Iterator[TextBatch]:
         """Of the row groups that begin in this range."""
         file, groups = self._file, [group for group in self.groups if first_row <= group.first_row < stop]
         if self._scan_options is None:
@@ -98,11 +98,11 @@ class Footer:
                 for group in groups:
                     record_batches = _record_batches(reader, group, file.column)
                     decoded = _at_once(record_batches) if is_small else record_batches
-                    yield from (block.parse() for block in _blocks(file, group, decoded))
+                    yield from (lazy.parse() for lazy in _lazy_batches(file, group, decoded))
             return
         import pyarrow.dataset as ds
 
-        with columnar.decoding(file.path), streams.open_stored(file.path) as stored:
+        with columnar.decoding(file.path), opening.open_stored(file.path) as stored:
             fragment = ds.ParquetFileFormat().make_fragment(stored)
             for group in groups:
                 scanned = fragment.subset(row_group_ids=[group.number]).to_table(
@@ -110,7 +110,7 @@ class Footer:
                     fragment_scan_options=self._scan_options,
                     use_threads=False,
                 )
-                yield from (block.parse() for block in _blocks(file, group, scanned.to_batches(), ("text",)))
+                yield from (lazy.parse() for lazy in _lazy_batches(file, group, scanned.to_batches(), ("text",)))
 
 
 def _record_batches(reader: Any, group: _Group, column: tuple[str, ...]) -> Any:
@@ -131,12 +131,12 @@ def _at_once(record_batches: Iterator[Any]) -> Iterator[Any]:
         yield from record_batches
 
 
-def _blocks(
+def _lazy_batches(
     file: TextFile, group: _Group, record_batches: Iterable[Any], column: tuple[str, ...] = ()
-) -> Iterator[Block]:
+) -> Iterator[LazyBatch]:
     for row, array in _arrays(record_batches, group, column or file.column):
         for first, _, parse in columnar.batches(file, array, group.first_row + row):
-            yield Block(first, row / group.rows, parse)
+            yield LazyBatch(first, row / group.rows, parse)
 
 
 def _arrays(record_batches: Iterable[Any], group: _Group, column: tuple[str, ...]) -> Iterator[tuple[int, Any]]:

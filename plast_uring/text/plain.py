@@ -4,35 +4,35 @@ import codecs
 import re
 from collections.abc import Iterator
 
-from . import lines, source, streams
-from .source import BadRow, Batch, Block, Piece, RowProblem, TextFile
+from . import base, lines, opening
+from .base import BadRow, LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "text"
 DOCUMENT_PER = ("file", "line", "paragraph")  # the file's dialect is one of these
 
 
-def examine(file: TextFile, text: streams.Text, column: str | None) -> TextFile:
+def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
     return file
 
 
 def pieces(file: TextFile, piece_bytes: int) -> list[Piece] | None:
     if file.dialect == ("file",):
-        return [source.whole(file)]
+        return [base.whole(file)]
     return lines.pieces(file, piece_bytes) if file.dialect == ("line",) else None
 
 
-def blocks(piece: Piece) -> Iterator[Block]:
+def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
     file = piece.file
     if file.dialect == ("line",):
-        yield from lines.blocks(piece, _parse_lines)
+        yield from lines.lazy_batches(piece, _parse_lines)
         return
-    with streams.open_text(file.path, file.encoding) as text:
-        yield from source.gather(_whole(text) if file.dialect == ("file",) else _paragraphs(text), text.fraction)
+    with opening.open_text(file.path, file.encoding) as text:
+        yield from base.gather(_whole(text) if file.dialect == ("file",) else _paragraphs(text), text.fraction)
 
 
 def _document(data: bytes, line: int, encoding: str) -> str | BadRow:
     try:
-        return source.decoded(data, encoding)
+        return base.decoded(data, encoding)
     except RowProblem as problem:
         return problem.at(line)
 
@@ -42,8 +42,8 @@ def _split(data: bytes) -> list[bytes]:
     return [line.removeprefix(codecs.BOM_UTF8) for line in data.splitlines()]
 
 
-def _parse_lines(file: TextFile, data: bytes, first: int) -> Batch:
-    batch = Batch([], [])
+def _parse_lines(file: TextFile, data: bytes, first: int) -> TextBatch:
+    batch = TextBatch([], [])
     for number, lf_line in enumerate(data.split(b"\n"), first):
         for line in _split(lf_line):
             if line.strip():
@@ -52,7 +52,7 @@ def _parse_lines(file: TextFile, data: bytes, first: int) -> Batch:
     return batch
 
 
-def _paragraphs(text: streams.Text) -> Iterator[str | BadRow]:
+def _paragraphs(text: opening.TextReader) -> Iterator[str | BadRow]:
     held: list[bytes] = []
     number = first = size = 0
     for _, data in lines.runs(text.reader):
@@ -62,23 +62,23 @@ def _paragraphs(text: streams.Text) -> Iterator[str | BadRow]:
                 if held:
                     yield _document(b"\n".join(held), first, text.encoding)
                 held, size = [], 0
-            elif size <= source.MAX_DOCUMENT_BYTES + 1:  # past that, the rest of the paragraph is dropped
+            elif size <= base.MAX_DOCUMENT_BYTES + 1:  # past that, the rest of the paragraph is dropped
                 first = first if held else number
-                size += source.END if line is None else len(line) + 1
+                size += base.END if line is None else len(line) + 1
                 held.append(line or b"")
-                if size > source.MAX_DOCUMENT_BYTES + 1:
+                if size > base.MAX_DOCUMENT_BYTES + 1:
                     held = []
-                    yield source.too_long().at(first)
+                    yield base.too_long().at(first)
     if held:
         yield _document(b"\n".join(held), first, text.encoding)
 
 
-def _whole(text: streams.Text) -> Iterator[str | BadRow]:
+def _whole(text: opening.TextReader) -> Iterator[str | BadRow]:
     data = bytearray()
-    while len(data) <= source.MAX_DOCUMENT_BYTES and (part := text.reader.read(source.BATCH_BYTES)):
+    while len(data) <= base.MAX_DOCUMENT_BYTES and (part := text.reader.read(base.BATCH_BYTES)):
         data += part
-    if len(data) > source.MAX_DOCUMENT_BYTES:
-        yield BadRow(1, source.too_long().reason, "Split it, or pass document_per='line' or 'paragraph'")
+    if len(data) > base.MAX_DOCUMENT_BYTES:
+        yield BadRow(1, base.too_long().reason, "Split it, or pass document_per='line' or 'paragraph'")
         return
     content = bytes(data).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:

@@ -14,10 +14,10 @@ from ..errors import ArgumentError, MissingError, trying_to
 from ..files import access, paths
 from ..formats import detect, picking
 from ..formats.layout import Request
-from ..formats.tables import offline_index, scanning, survey_file
-from ..formats.tables.survey_file import Finding
+from ..formats.tables import offline_index, scan_file, token_scan
+from ..formats.tables.scan_file import Scan
 from ..formats.tables.table import Table
-from ..text import lines, source, streams
+from ..text import base, lines, opening
 from . import json_lines
 
 _ROW = re.compile(rb"^(?!(?:\xef\xbb\xbf)?[ \t\r\f\v]*$)", re.MULTILINE)  # the start of a line that is not blank
@@ -81,29 +81,29 @@ def _index_tables(module: Any, request: Request, column: str | None) -> Summary:
     tables: list[Table] = module.tables(request)
     kinds = {name: own.holds for name, own in tables[0].columns().items()}
     holds = "rows" if ("tokens" not in kinds.values() if column is None else kinds.get(column) == "text") else "tokens"
-    scans = [functools.partial(scanning.scan, t, column, None) if holds == "tokens" else _counter(t) for t in tables]
+    scans = [functools.partial(token_scan.scan, t, column, None) if holds == "tokens" else _counter(t) for t in tables]
     return _write(folder, module.NAME, holds, column, [table.file for table in tables], scans)
 
 
-def _counter(table: Table) -> Callable[[], Finding]:
-    return lambda: Finding({"rows": table.count()}, {})
+def _counter(table: Table) -> Callable[[], Scan]:
+    return lambda: Scan({"rows": table.count()}, {})
 
 
-def scan_lines(file: access.File) -> Finding:
+def scan_lines(file: access.File) -> Scan:
     """The table "rows" has the byte at which each line that is not blank starts, in the unpacked UTF-8 text."""
     starts = [np.empty(0, np.int64)]
-    with trying_to(f"read {file.path}"), streams.open_text(file.path, None) as text:
+    with trying_to(f"read {file.path}"), opening.open_text(file.path, None) as text:
         if re.match(rb"\[|\{[ \t]*[\r\n]", text.head()):
             raise ArgumentError(f"{file.path} is JSON, but not JSON Lines, so it takes no index. Move it elsewhere.")
-        for place, data in lines.runs(text.reader, 0, source.END):
+        for place, data in lines.runs(text.reader, 0, base.END):
             own = [0] if data is None else [match.start() for match in _ROW.finditer(data)]
             starts.append(place + np.array(own, np.int64))
     rows = np.concatenate(starts)
-    return Finding({"rows": len(rows)}, {"rows": rows})
+    return Scan({"rows": len(rows)}, {"rows": rows})
 
 
 def _write(folder: str, format: str, holds: str, column: str | None, files: list[access.File], scans: Any) -> Summary:
     path = offline_index.write(folder, {"format": format, "holds": holds, "column": column}, files, scans)
-    entries = survey_file.parse(access.find(path).mapped())["files"]
+    entries = scan_file.parse(access.find(path).mapped())["files"]
     tokens = sum(entry["tokens"] for entry in entries) if holds == "tokens" else None
     return Summary(path, format, len(files), sum(e["rows"] for e in entries), entries[0].get("column"), tokens)

@@ -12,7 +12,7 @@ from ..files import access, paths
 from ..formats import Request, picking, raw
 from ..formats.tables import offline_index, zephon_index
 from ..formats.tables.table import Column
-from ..text import finding, lines, streams
+from ..text import finding, lines, opening
 
 NAME = "jsonl"
 _SUFFIX = re.compile(r"\.(jsonl|ndjson|json)$")
@@ -20,7 +20,7 @@ _TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: 
 
 
 def is_named(path: str) -> bool:
-    return bool(_SUFFIX.search(streams.COMPRESSED_SUFFIX.sub("", path))) and finding.is_corpus(path)
+    return bool(_SUFFIX.search(opening.COMPRESSED_SUFFIX.sub("", path))) and finding.is_corpus(path)
 
 
 def tables(request: Request) -> "list[LinesTable]":
@@ -84,7 +84,7 @@ class LinesTable:
         return value
 
     def _batches(self) -> Iterator[list[bytes]]:
-        with trying_to(f"read {self.file.path}"), streams.open_text(self.file.path, None) as text:
+        with trying_to(f"read {self.file.path}"), opening.open_text(self.file.path, None) as text:
             for _, data in lines.runs(text.reader):
                 rows = [] if data is None else data.split(b"\n")
                 yield [b""] if data is None else [row for row in rows if row.removeprefix(codecs.BOM_UTF8).strip()]

@@ -21,8 +21,8 @@ from ..files import access, parallel
 from ..formats import Layout, Request, Shard, Shards, picking
 from ..formats.native import manifest
 from ..formats.native import reader as native
-from ..formats.tables import scanning, tabular
-from ..formats.tables.batches import BatchTable
+from ..formats.tables import token_layout, token_scan
+from ..formats.tables.record_batches import RecordBatchTable
 from ..formats.tables.table import ALL, Table, decoding
 from ..tokenizer import Tokenizer, load, stored_in
 from .contents import Contents
@@ -163,7 +163,7 @@ def _check_shard(layout: Layout, shard: Shard, table: Table | None, limit: int |
 def _tokens(layout: Layout, shard: Shard, table: Table | None) -> Iterator[NDArray[Any]]:
     """A table is decoded again: a block in the cache says nothing about the file."""
     parts: Iterable[NDArray[np.uint8]]
-    if isinstance(blocks := shard.blocks, tabular._Decoded):  # these are compared with the hashes of the scan
+    if isinstance(blocks := shard.blocks, token_layout._Decoded):  # these are compared with the hashes of the scan
         parts = (part for block in range(len(blocks.starts) - 1) for part in blocks.make(block))
     elif table is not None and layout.column is not None:
         parts = (rows.joined() for rows in table.tokens(layout.column, layout.dtype, 0, ALL))
@@ -181,7 +181,7 @@ def _check_lines(table: LinesTable, report: Report) -> None:
 
 def _check_by_scan(table: Table, request: Request, report: Report) -> None:
     _check_table(table, None, report)
-    scanning.scan(table, request.column, request.dtype)
+    token_scan.scan(table, request.column, request.dtype)
 
 
 def _check_table(table: Table, column: str | None, report: Report) -> None:
@@ -189,7 +189,7 @@ def _check_table(table: Table, column: str | None, report: Report) -> None:
     report.shards = 1
     _compare(table.file, table.hashes, report)
     others = {name: own.holds for name, own in table.columns().items() if name != column}
-    if isinstance(table, BatchTable):
+    if isinstance(table, RecordBatchTable):
         with decoding(table.file.path):
             for batch in table.batches(None, 0, ALL) if others else ():
                 batch.rows.validate(full=True)

@@ -22,14 +22,14 @@ from plast_uring.dataset.storage import Storage
 from plast_uring.engine import Backend, Counters, Ring
 from plast_uring.files.cache import Cache, _locked, key
 from plast_uring.files.remote import retrying
-from plast_uring.formats.tables import scanning, tabular
+from plast_uring.formats.tables import token_layout, token_scan
 
 DOCUMENTS = foreign.documents(160, length=50)  # 8,000 tokens; a row group has 800 bytes, and its entry 808
 
 
 @pytest.fixture(autouse=True)
 def cache_dir(monkeypatch, tmp_path):
-    monkeypatch.setattr(scanning, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(token_scan, "BLOCK_BYTES", 100)
     monkeypatch.setenv("PLAST_URING_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -54,14 +54,14 @@ def before_decoding(source, monkeypatch):
     """Have a function called before each block of `source`, and not for what another test's threads still decode."""
 
     def install(function):
-        make = tabular._Decoded.make
+        make = token_layout._Decoded.make
 
         def watched(self, n):
             if self.table.file.path.startswith(f"{source}/"):
                 function(self, n)
             return make(self, n)
 
-        monkeypatch.setattr(tabular._Decoded, "make", watched)
+        monkeypatch.setattr(token_layout._Decoded, "make", watched)
 
     return install
 
@@ -69,8 +69,8 @@ def before_decoding(source, monkeypatch):
 @pytest.fixture
 def scanned(monkeypatch):
     """The threads in which this process scans a file."""
-    threads, scan = [], scanning.scan
-    monkeypatch.setattr(scanning, "scan", lambda *a: threads.append(threading.current_thread()) or scan(*a))
+    threads, scan = [], token_scan.scan
+    monkeypatch.setattr(token_scan, "scan", lambda *a: threads.append(threading.current_thread()) or scan(*a))
     return threads
 
 
@@ -187,14 +187,14 @@ def test_a_file_that_changes_is_not_read_from_old_entries(source):
 
 
 def test_a_scan_runs_in_parallel_and_once(source, scanned, monkeypatch):
-    both, arrivals, scan = threading.Barrier(2, timeout=60), itertools.count(), scanning.scan
+    both, arrivals, scan = threading.Barrier(2, timeout=60), itertools.count(), token_scan.scan
 
     def scan_beside_another(*arguments):
         if next(arrivals) < 2:
             both.wait()  # breaks unless two scans are under way at once
         return scan(*arguments)
 
-    monkeypatch.setattr(scanning, "scan", scan_beside_another)
+    monkeypatch.setattr(token_scan, "scan", scan_beside_another)
     for _ in range(2):
         assert pu.open_dataset(source).num_documents == 160
     assert len(scanned) == 4 and len(set(scanned)) > 1
@@ -226,8 +226,8 @@ def test_processes_share_each_block_and_each_scan(source, tmp_path):
         from plast_uring.formats import scanning, tabular
         def logged(function):
             return lambda *arguments: print("made", flush=True) or function(*arguments)
-        scanning.BLOCK_BYTES, scanning.scan = 100, logged(scanning.scan)
-        tabular._Decoded.make = logged(tabular._Decoded.make)
+        token_scan.BLOCK_BYTES, token_scan.scan = 100, logged(token_scan.scan)
+        token_layout._Decoded.make = logged(token_layout._Decoded.make)
         sys.stdin.read()
         with pu.Loader(sys.argv[1], seq_len=20, batch_size=8, output="tokens", backend="mmap") as loader:
             assert sum(int(batch.sum()) for batch in loader) == sum(range(8000))
@@ -287,13 +287,13 @@ def test_a_program_that_ends_does_not_wait_for_blocks_either(source):
         import os, sys, plast_uring as pu
         from plast_uring.formats import scanning, tabular
         from plast_uring.files.remote.retrying import cancelled
-        scanning.BLOCK_BYTES, make = 100, tabular._Decoded.make
+        token_scan.BLOCK_BYTES, make = 100, token_layout._Decoded.make
         def held(self, n):
             os.write(1, b"made")  # a thread that prints while the interpreter ends can abort it
             if n >= 2:
                 cancelled.get().wait()
             return make(self, n)
-        tabular._Decoded.make = held
+        token_layout._Decoded.make = held
         loader = pu.Loader(sys.argv[1], seq_len=200, batch_size=1, shuffle=False, backend="mmap")
         next(iter(loader))
     """

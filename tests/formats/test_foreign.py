@@ -21,12 +21,12 @@ from variants import VARIANTS
 
 import plast_uring as pu
 from plast_uring.formats import detect, raw
-from plast_uring.formats.tables import scanning
+from plast_uring.formats.tables import token_scan
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(scanning, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(token_scan, "BLOCK_BYTES", 100)
     monkeypatch.setattr("plast_uring.formats.npy._BLOCK_BYTES", 104)
 
 

@@ -30,7 +30,7 @@ from servers import on
 import plast_uring as pu
 from plast_uring.stream import dealing, files, producer, walk, window_cache
 from plast_uring.stream.lane import Lane
-from plast_uring.text import lines, parquet, streams
+from plast_uring.text import lines, opening, parquet
 from plast_uring.tokenizer import encoders
 
 
@@ -311,12 +311,12 @@ def reads(monkeypatch):
     """The paths that are opened, with the bytes that are read from each."""
     counts = collections.Counter()
 
-    class Counting(streams.io.FileIO):
+    class Counting(opening.io.FileIO):
         def readinto(self, out):
             counts[self.name] += (count := super().readinto(out))
             return count
 
-    monkeypatch.setattr(streams, "open_stored", lambda path: streams.io.BufferedReader(Counting(path), 2**16))
+    monkeypatch.setattr(opening, "open_stored", lambda path: opening.io.BufferedReader(Counting(path), 2**16))
     return counts
 
 
@@ -376,7 +376,7 @@ def test_more_lanes_than_files_may_be_open(tmp_path, small_cuts, monkeypatch):
         write(tmp_path / f"{number}.{['jsonl.gz', 'csv', 'parquet'][number % 3]}", documents(70, tag=f"{number}-"))
     source, limits = stream(tmp_path), resource.getrlimit(resource.RLIMIT_NOFILE)
     expected, held = first(source, 12, batch_size=90), len(os.listdir("/proc/self/fd"))
-    monkeypatch.setattr(streams, "HEAD_BYTES", 512)  # so that a file takes many reads
+    monkeypatch.setattr(opening, "HEAD_BYTES", 512)  # so that a file takes many reads
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (40, 40))
     resource.setrlimit(resource.RLIMIT_NOFILE, (held + 40, limits[1]))
     try:

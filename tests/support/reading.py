@@ -4,7 +4,7 @@ import contextlib
 import itertools
 
 from plast_uring.text import corpus, finding
-from plast_uring.text.source import Piece
+from plast_uring.text.base import Piece
 
 
 def batches(inputs, column=None, piece_bytes=2**20, **options):
@@ -12,7 +12,7 @@ def batches(inputs, column=None, piece_bytes=2**20, **options):
         file = corpus.examine(path, corpus.Reading(column, **options))
         pieces = corpus.pieces(file, piece_bytes)
         endless = (Piece(file, 0, start, start + piece_bytes, 0) for start in itertools.count(0, piece_bytes))
-        with contextlib.closing(corpus.Cursor()) as cursor:
+        with contextlib.closing(corpus.PieceReader()) as cursor:
             for piece in endless if pieces is None else pieces:
                 yield from ((piece, batch) for batch in cursor.read(piece))
                 if pieces is None and cursor.at_end:

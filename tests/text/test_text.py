@@ -142,7 +142,10 @@ def test_parquet_rows_are_read_once_in_any_order_of_pieces(tmp_path, monkeypatch
     texts = [f"é{i}" * (i % 9) for i in range(3000)]
     table = pa.table({"meta": [{"text": 1}] * 3000, "Text": pa.array(texts).cast(kind)})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=group_rows)
-    pieces, cursor = corpus.pieces(corpus.examine(str(tmp_path / "a.parquet"), corpus.Reading()), 5000), corpus.Cursor()
+    pieces, cursor = (
+        corpus.pieces(corpus.examine(str(tmp_path / "a.parquet"), corpus.Reading()), 5000),
+        corpus.PieceReader(),
+    )
     assert len(pieces) > 8 and read(tmp_path, piece_bytes=5000) == texts
     for piece in pieces[::3] + random.Random(0).sample(pieces, 8):
         assert [text for batch in cursor.read(piece) for text in batch.texts] == texts[piece.start : piece.stop]

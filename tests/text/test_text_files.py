@@ -17,7 +17,7 @@ from inline import inline_jobs  # noqa: F401
 from reading import read, read_skipping
 
 import plast_uring as pu
-from plast_uring.text import json_array, lines, source
+from plast_uring.text import base, json_array, lines
 
 TEXTS = ["première, ou; pas", 'two "lines"\n\u2028 and \x85 more', "😀"]
 LINES = ["première", "a \u2028 b \x0c \x85 c", "😀"]
@@ -139,7 +139,7 @@ def test_a_legacy_encoding_has_to_be_named(write, name):
     ids=range(7),
 )
 def test_a_document_past_the_limit_is_refused(write, monkeypatch, name, content, options, can_skip):
-    monkeypatch.setattr(source, "MAX_DOCUMENT_BYTES", 1000)
+    monkeypatch.setattr(base, "MAX_DOCUMENT_BYTES", 1000)
     monkeypatch.setattr(lines, "BATCH_BYTES", 100)
     with raises(ValueError, name, "the limit for one document"):
         read(write(name, content), **options)

@@ -46,7 +46,7 @@ WRITERS = {
 
 def read(source, piece_bytes=2**30, **options):
     files = [corpus.examine(path, corpus.Reading(**options)) for path in finding.find(source, "/none")[0]]
-    pieces, cursor = [piece for file in files for piece in corpus.pieces(file, piece_bytes)], corpus.Cursor()
+    pieces, cursor = [piece for file in files for piece in corpus.pieces(file, piece_bytes)], corpus.PieceReader()
     return [text for piece in pieces for batch in cursor.read(piece) for text in batch.texts]
 
 

@@ -18,7 +18,7 @@ from tools import overwrite
 import plast_uring as pu
 from plast_uring import cli
 from plast_uring.files import access
-from plast_uring.formats.tables import offline_index, scanning, survey_file
+from plast_uring.formats.tables import offline_index, scan_file, token_scan
 from plast_uring.tools import json_lines
 
 DOCUMENTS = foreign.documents(30)
@@ -62,7 +62,7 @@ def test_opening_reads_the_index_alone(tmp_path, capsys, monkeypatch, format):
             patch.setattr(access.File, name, lambda f, *a, method=method: opened.append(f.path) or method(f, *a))
         assert pu.open_dataset(tmp_path).num_documents == 30
     assert opened == [summary["index"]]
-    monkeypatch.setattr(scanning, "scan", lambda *a: pytest.fail("scanned"))
+    monkeypatch.setattr(token_scan, "scan", lambda *a: pytest.fail("scanned"))
     assert documents_of(tmp_path) == lists(DOCUMENTS)
     assert documents_of(tmp_path / "*[12].*") == lists(DOCUMENTS[10:])
 
@@ -74,7 +74,7 @@ def test_a_copy_with_its_index_is_the_same_data(tmp_path, capsys, monkeypatch, f
     (tmp_path / "a" / offline_index.NAME).unlink()
     fingerprint = pu.open_dataset(tmp_path / "a")._fingerprint
     if format != "arrow":
-        monkeypatch.setattr(scanning, "scan", lambda *a: pytest.fail("scanned"))
+        monkeypatch.setattr(token_scan, "scan", lambda *a: pytest.fail("scanned"))
     assert pu.open_dataset(tmp_path / "b")._fingerprint == fingerprint
     assert documents_of(tmp_path / "b") == lists(DOCUMENTS)
 
@@ -134,15 +134,13 @@ def test_an_index_that_lies_under_right_checksums(tmp_path, capsys, format):
     indexed(capsys, tmp_path, format)
     path, rng, refused = tmp_path / offline_index.NAME, random.Random(0), 0
     content = np.frombuffer(path.read_bytes(), np.uint8)
-    about = survey_file.parse(content)
+    about = scan_file.parse(content)
     for _ in range(150):
-        findings = [
-            survey_file.Finding(
-                dict(e), {name: survey_file.array(content, e, name, True).copy() for name in e["arrays"]}
-            )
+        results = [
+            scan_file.Scan(dict(e), {name: scan_file.array(content, e, name, True).copy() for name in e["arrays"]})
             for e in about["files"]
         ]
-        facts, arrays = rng.choice(findings)
+        facts, arrays = rng.choice(results)
         if rng.random() < 0.5:
             facts[rng.choice(sorted(facts.keys() - {"sample", "stamp"}))] = rng.choice(
                 [-1, 2**47, 2**63, "../a", None, [3]]
@@ -150,7 +148,7 @@ def test_an_index_that_lies_under_right_checksums(tmp_path, capsys, format):
         else:
             array = arrays[rng.choice(sorted(arrays))]
             array[rng.randrange(len(array))] = rng.choice([-1, 2**40, 2**63 - 1, -(2**63)])
-        survey_file.write(file := io.BytesIO(), about, findings)
+        scan_file.write(file := io.BytesIO(), about, results)
         overwrite(path, file.getvalue())
         try:
             assert documents_of(tmp_path) == lists(DOCUMENTS)
@@ -194,7 +192,7 @@ def test_the_index_of_json_lines_has_each_rows_place(tmp_path, capsys, monkeypat
     (folder / "b.jsonl.gz").write_bytes(gzip.compress(text + b"\n"))
     index(capsys, folder)
     results = offline_index.load([access.find(str(path)) for path in sorted(folder.glob("*json*"))], bool, True)
-    assert [survey_file.array(results.content, e, "rows", True).tolist() for e in results.entries] == [[0, 22, 36]] * 2
+    assert [scan_file.array(results.content, e, "rows", True).tolist() for e in results.entries] == [[0, 22, 36]] * 2
     with monkeypatch.context() as patch:
         patch.setattr(json_lines.LinesTable, "_batches", None)
         assert pu.Inspector(folder).summary()["rows"] == 6

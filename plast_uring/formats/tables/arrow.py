@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...files import access
 from .. import picking
 from ..layout import Request
-from .batches import Batch, BatchTable, trimmed
+from .record_batches import RecordBatchTable, Records, trimmed
 from .table import ALL, Table
 
 NAME = "arrow"
@@ -38,7 +38,7 @@ def tables(request: Request) -> list[Table]:
     return [ArrowTable(access.find(path)) for path in files]
 
 
-class ArrowTable(BatchTable):
+class ArrowTable(RecordBatchTable):
     def ipc(self) -> tuple[NDArray[np.uint8], NDArray[np.uint8] | None]:
         """The bytes of the file or stream, and the mapping in which they lie."""
         mapping = self.file.mapped()
@@ -49,7 +49,7 @@ class ArrowTable(BatchTable):
 
         return pa.ipc.open_stream(_stream(self.ipc()[0])).schema
 
-    def batches(self, column: str | None, start: int, stop: int) -> Iterator[Batch]:
+    def batches(self, column: str | None, start: int, stop: int) -> Iterator[Records]:
         import pyarrow as pa
 
         content, mapping = self.ipc()
@@ -60,7 +60,7 @@ class ArrowTable(BatchTable):
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         for rows in pa.ipc.open_stream(source, options=options):
             if (wanted := trimmed(rows, first, start, stop)).num_rows:
-                yield Batch(wanted, mapping=mapping)
+                yield Records(wanted, mapping=mapping)
             first += rows.num_rows
         if source.tell() != source.size():
             raise ValueError("its batches end before it does")

@@ -15,12 +15,11 @@ from ...errors import DataError, RangeError
 from ...files import access
 from .. import picking
 from ..layout import Request
-from . import items
 from .arrow import ArrowTable
-from .batches import BATCH_ROWS
-from .items import Cells
+from .cells import MAX_FILE_BYTES, Cells, item_offsets, items_of, one_type, outline, unpack
 from .parquet import ParquetTable
-from .table import ALL, Column, Rows, Table, decoding
+from .record_batches import BATCH_ROWS
+from .table import ALL, Column, Table, TokenRows, decoding
 
 NAME = "litdata"
 RANK = 0
@@ -130,7 +129,7 @@ class ChunkTable:
             ((item, _),) = self._items(number, number + 1)
             return {name: _value(self._cells(item, name), kind) for name, kind in self.settings["leaves"].items()}
 
-    def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[Rows]:
+    def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
         count = tokens = 0
         with decoding(self.file.path):
             inner = self._embedded()
@@ -151,7 +150,7 @@ class ChunkTable:
             for part, _ in self._items(start, stop):
                 yield from self._cells(part, column).in_batches()
 
-    def _tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[Rows]:
+    def _tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
         serializer = self.settings["leaves"][column]
         for part, in_place in self._items(start, stop):
             cells = self._cells(part, column)
@@ -166,7 +165,7 @@ class ChunkTable:
     def _mapped(self) -> NDArray[np.uint8]:
         if self.file.size != self.settings["chunk_bytes"] and self.file.read(0, 4) != _ZSTD:
             raise ValueError(f"it has {self.file.size} bytes, and index.json says {self.settings['chunk_bytes']}")
-        return items.outline(self.file, self.count()) if self.is_outline else self.file.mapped()
+        return outline(self.file, self.count()) if self.is_outline else self.file.mapped()
 
     def _has_trailer(self) -> bool:
         return self.file.read(max(0, self.file.size - 8), 8) == _ARROW_TRAILER
@@ -185,8 +184,8 @@ class ChunkTable:
             yield from ((part, False) for part in _frames(content, self.count(), start, stop))
             return
         if packed := content[:4].tobytes() == _ZSTD:
-            content = items.unpack(content, "zstd", min(self.settings["chunk_bytes"], items.MAX_FILE_BYTES))
-        whole = items.classic(content, self.count())
+            content = unpack(content, "zstd", min(self.settings["chunk_bytes"], MAX_FILE_BYTES))
+        whole = items_of(content, self.count())
         if start == stop:
             return
         if whole.starts[0] != 4 * (self.count() + 2):
@@ -196,9 +195,7 @@ class ChunkTable:
             return
         for first in range(start, stop, BATCH_ROWS):
             _, starts, ends = whole.only(slice(first, min(stop, first + BATCH_ROWS)))
-            parts = [
-                items.unpack(content[a:b], "zstd", _MAX_ITEM_BYTES, False) for a, b in zip(starts, ends, strict=True)
-            ]
+            parts = [unpack(content[a:b], "zstd", _MAX_ITEM_BYTES, False) for a, b in zip(starts, ends, strict=True)]
             bounds = np.cumsum([0, *map(len, parts)])
             yield Cells(np.concatenate(parts), bounds[:-1], bounds[1:]), False
 
@@ -207,14 +204,14 @@ def _frames(content: NDArray[np.uint8], count: int, start: int, stop: int) -> It
     _, version, _, stored, _, frames = _FRAMED_HEADER.unpack_from(content.data)
     if (version, stored) != (1, count):
         raise ValueError(f"it has version {version} and {stored} rows, in place of version 1 and {count} rows")
-    offsets = items.offsets(content, _FRAMED_HEADER.size, count)
+    offsets = item_offsets(content, _FRAMED_HEADER.size, count)
     at, end = _FRAMED_HEADER.size + 4 * len(offsets), 0
     for first, rows, offset, packed, size in _FRAME.iter_unpack(content[at : at + frames * _FRAME.size].data):
         if first != end or (end := first + rows) > count or offsets[end] - offsets[first] != size:
             raise ValueError(f"its frame at row {first} does not fit its offsets")
         if max(first, start) < min(end, stop):
             bounds = offsets[max(first, start) : min(end, stop) + 1] - offsets[first]
-            yield Cells(items.unpack(content[offset : offset + packed], "zstd", size), bounds[:-1], bounds[1:])
+            yield Cells(unpack(content[offset : offset + packed], "zstd", size), bounds[:-1], bounds[1:])
     if end != count:
         raise ValueError(f"its frames have {end} of its {count} rows")
 
@@ -233,7 +230,7 @@ def _array(cells: Cells, serializer: str) -> tuple[Cells, np.dtype[Any]]:
     number = ">u4" if kind == "tensor" else "<u4"
     codes, cells = cells.take(number)
     ranks, cells = cells.take(number)
-    dtype = items.one_type(codes, _TYPES[kind])
+    dtype = one_type(codes, _TYPES[kind])
     return cells.after_shape(ranks, number, dtype.itemsize), dtype
 
 

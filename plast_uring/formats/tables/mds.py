@@ -14,9 +14,8 @@ from ...errors import DataError, RangeError
 from ...files import access
 from .. import picking
 from ..layout import Request
-from . import items
-from .items import Cells
-from .table import Column, Rows, Table, decoding
+from .cells import MAX_FILE_BYTES, Cells, items_of, one_type, outline, require, unpack
+from .table import Column, Table, TokenRows, decoding
 
 NAME = "mds"
 RANK = 0
@@ -51,15 +50,15 @@ def _parse_index(folder: str, index: Any) -> list[tuple[list[str], Callable[[], 
         if not all(isinstance(text, str) for text in (*names, *encodings)):
             raise ValueError("a column's name or encoding is not text")
         for number in (number for number, size in enumerate(sizes) if size is not None):
-            picking.count(sizes, number, items.MAX_FILE_BYTES)
-        picking.count(entry, "samples", items.MAX_FILE_BYTES)
+            picking.count(sizes, number, MAX_FILE_BYTES)
+        picking.count(entry, "samples", MAX_FILE_BYTES)
         forms = [entry["raw_data"]]
         if entry["compression"] is not None:
             if entry["compression"].partition(":")[0] not in _CODECS:
                 raise ValueError(f"the compression {entry['compression']!r} is unknown")
             forms.append(entry["zip_data"])
         for form in forms:
-            picking.count(form, "bytes", items.MAX_FILE_BYTES)
+            picking.count(form, "bytes", MAX_FILE_BYTES)
         paths = [access.inside(folder, form["basename"]) for form in forms]
         shards.append((paths, functools.partial(_open, entry, paths, forms)))
     return shards
@@ -104,7 +103,7 @@ class MdsTable:
             sample = self._samples().only([number])
             return {name: _value(self._cells(sample, name), column.type) for name, column in self.columns().items()}
 
-    def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[Rows]:
+    def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
         with decoding(self.file.path):
             cells, encoding = self._cells(self._samples().only(slice(start, stop)), column), self.columns()[column].type
             if len(cells.starts):
@@ -118,10 +117,10 @@ class MdsTable:
 
     def _samples(self) -> Cells:
         entry = self.settings
-        content = items.outline(self.file, self.count()) if self.is_outline else self.file.mapped()
+        content = outline(self.file, self.count()) if self.is_outline else self.file.mapped()
         if self.packed:
-            content = items.unpack(content, _CODECS[entry["compression"].partition(":")[0]], entry["raw_data"]["bytes"])
-        samples = items.classic(content, self.count())
+            content = unpack(content, _CODECS[entry["compression"].partition(":")[0]], entry["raw_data"]["bytes"])
+        samples = items_of(content, self.count())
         own = json.loads(content[4 * (self.count() + 2) : samples.starts[0] if self.count() else None].tobytes())
         if any(own[key] != entry[key] for key in _COLUMN_KEYS):
             raise ValueError("its columns are not those that index.json gives")
@@ -145,10 +144,10 @@ def _array(cells: Cells, encoding: str, types: dict[int, str]) -> tuple[Cells, n
         dtype = np.dtype(details[0])
     else:
         codes, cells = cells.take("u1")
-        dtype = items.one_type(codes, types)
+        dtype = one_type(codes, types)
     if len(details) > 1:
         size = math.prod(map(int, details[1].split(","))) * dtype.itemsize
-        items.require(cells.ends - cells.starts == size, "has an array that does not fit its shape")
+        require(cells.ends - cells.starts == size, "has an array that does not fit its shape")
         return cells, dtype
     shapes, cells = cells.take("u1")
     starts = cells.starts.copy()

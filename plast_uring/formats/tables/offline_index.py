@@ -1,4 +1,4 @@
-"""`plast_uring.index`: a survey kept beside the shards, which spares every machine the scan."""
+"""`plast_uring.index`: scans kept beside the shards, which spares every machine the scan."""
 
 import contextlib
 import os
@@ -11,26 +11,26 @@ import xxhash
 from ...errors import PlastError, printable, trying_to
 from ...files import access, parallel, paths
 from ...files.access import File
-from . import survey, survey_file
-from .survey_file import Finding
+from . import scan_cache, scan_file
+from .scan_file import Scan
 
 NAME = "plast_uring.index"
 _SAMPLE_BYTES = 32 * 1024
 
 
-def write(folder: str, about: dict[str, Any], files: Sequence[File], scans: Sequence[Callable[[], Finding]]) -> str:
+def write(folder: str, about: dict[str, Any], files: Sequence[File], scans: Sequence[Callable[[], Scan]]) -> str:
     """Replace the folder's index, all at once. Returns its path."""
 
-    def findings() -> Iterator[Finding]:
-        for file, (facts, arrays) in zip(files, survey.scan_all(scans), strict=True):
+    def results() -> Iterator[Scan]:
+        for file, (facts, arrays) in zip(files, scan_cache.scan_all(scans), strict=True):
             known = {"name": os.path.relpath(file.path, folder), "stamp": file.stamp, "sample": _sample(file)}
-            yield Finding(known | facts, arrays)
+            yield Scan(known | facts, arrays)
 
     path, part = os.path.join(folder, NAME), os.path.join(folder, f".{NAME}.{os.getpid()}")
     with trying_to(f"write {path}"):
         try:
             with open(part, "wb") as out:
-                survey_file.write(out, about, findings())
+                scan_file.write(out, about, results())
                 os.fsync(out.fileno())
             os.replace(part, path)
         finally:
@@ -39,7 +39,7 @@ def write(folder: str, about: dict[str, Any], files: Sequence[File], scans: Sequ
     return path
 
 
-def for_tokens(format: str, files: Sequence[File], column: str | None, whole: bool) -> survey.Results | None:
+def for_tokens(format: str, files: Sequence[File], column: str | None, whole: bool) -> scan_cache.StoredScans | None:
     def suits(about: dict[str, Any]) -> bool:
         columns = {entry["column"] for entry in about["files"]}
         return (about["format"], about["holds"]) == (format, "tokens") and (
@@ -58,17 +58,17 @@ def check(files: Sequence[File]) -> None:
     """Warn if the folder's index is stale for those of its files that are of the indexed kind."""
     path = os.path.join(os.path.dirname(files[0].path), NAME)
     try:
-        names = [entry["name"] for entry in survey_file.parse(access.find(path).mapped())["files"]]
+        names = [entry["name"] for entry in scan_file.parse(access.find(path).mapped())["files"]]
         suffixes = {os.path.splitext(name)[1] for name in names}
     except PlastError:
         raise
     except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise survey.damaged_index(path, error) from None
+        raise scan_cache.damaged_index(path, error) from None
     if alike := [file for file in files if os.path.splitext(file.path)[1] in suffixes]:
         load(alike, lambda about: True, whole=True)
 
 
-def load(files: Sequence[File], suits: Callable[[dict[str, Any]], bool], whole: bool) -> survey.Results | None:
+def load(files: Sequence[File], suits: Callable[[dict[str, Any]], bool], whole: bool) -> scan_cache.StoredScans | None:
     """The entries for these files from the index in their folder, if it `suits`. A stale one gives a warning.
 
     `whole` says that the user named the folder, so that no file may have gone from it.
@@ -80,7 +80,7 @@ def load(files: Sequence[File], suits: Callable[[dict[str, Any]], bool], whole: 
         return None
     content = access.find(path).mapped()
     try:
-        about = survey_file.parse(content)
+        about = scan_file.parse(content)
         if not suits(about):
             return None
         by_path = {access.inside(folder, entry["name"]): entry for entry in about["files"]}
@@ -88,12 +88,12 @@ def load(files: Sequence[File], suits: Callable[[dict[str, Any]], bool], whole: 
     except PlastError:
         raise
     except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise survey.damaged_index(path, error) from None
+        raise scan_cache.damaged_index(path, error) from None
     if problem:
         message = f"the index {path} is stale: {problem}. The files are read in its place. Run `plast-uring index`."
         warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
         return None
-    return survey.Results(path, content, [by_path[file.path] for file in files], is_index=True)
+    return scan_cache.StoredScans(path, content, [by_path[file.path] for file in files], is_index=True)
 
 
 def _staleness(files: Sequence[File], by_path: dict[str, Any], whole: bool) -> str | None:

@@ -7,7 +7,7 @@ from ...files import access
 from .. import picking
 from ..layout import Request
 from . import zephon_index
-from .batches import BATCH_ROWS, Batch, BatchTable, trimmed
+from .record_batches import BATCH_ROWS, RecordBatchTable, Records, trimmed
 from .table import Table, decoding
 
 NAME = "parquet"
@@ -25,7 +25,7 @@ def tables(request: Request) -> list[Table]:
     return [ParquetTable(access.find(path)) for path in files]
 
 
-class ParquetTable(BatchTable):
+class ParquetTable(RecordBatchTable):
     def schema(self) -> Any:
         with self.file.for_arrow() as source:
             return _open(source).schema_arrow
@@ -34,7 +34,7 @@ class ParquetTable(BatchTable):
         with decoding(self.file.path), self.file.for_arrow() as source:
             return int(_open(source).metadata.num_rows)
 
-    def batches(self, column: str | None, start: int, stop: int) -> Iterator[Batch]:
+    def batches(self, column: str | None, start: int, stop: int) -> Iterator[Records]:
         with self.file.for_arrow() as source:
             file, end = _open(source), 0
             columns = None if column is None else [column]
@@ -45,7 +45,7 @@ class ParquetTable(BatchTable):
                     continue
                 for rows in file.iter_batches(BATCH_ROWS, [group], columns, use_threads=False):
                     if (wanted := trimmed(rows, at, start, stop)).num_rows:
-                        yield Batch(wanted.select(columns) if columns else wanted, entry=at == first)
+                        yield Records(wanted.select(columns) if columns else wanted, entry=at == first)
                     if stop <= (at := at + rows.num_rows) < end:
                         return
                 if at != end:

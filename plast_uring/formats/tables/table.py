@@ -21,7 +21,7 @@ class Column(NamedTuple):
     holds: Literal["tokens", "bytes", "text", "other"]  # "tokens" is any array of integers
 
 
-class Rows(NamedTuple):
+class TokenRows(NamedTuple):
     """The tokens of consecutive rows, where they lie in some bytes."""
 
     content: NDArray[np.uint8]
@@ -66,7 +66,7 @@ class Table(Protocol):
     def row(self, number: int) -> dict[str, Any]:
         """All columns of a row, as plain values and arrays. Pickles and images stay bytes."""
 
-    def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[Rows]:
+    def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
         """The rows from an entry up to another, or to `ALL`. `dtype` is for a column of bytes."""
 
     def texts(self, column: str, start: int, stop: int) -> Iterator[list[bytes | None]]:

@@ -8,7 +8,7 @@ from ...files import access
 from .. import picking
 from ..layout import Request
 from . import zephon_index
-from .batches import BATCH_ROWS, Batch, BatchTable
+from .record_batches import BATCH_ROWS, RecordBatchTable, Records
 from .table import Table, decoding
 
 NAME = "vortex"
@@ -25,7 +25,7 @@ def tables(request: Request) -> list[Table]:
     return [VortexTable(access.find(path)) for path in files]
 
 
-class VortexTable(BatchTable):
+class VortexTable(RecordBatchTable):
     def schema(self) -> Any:
         return self._open().dtype.to_arrow_schema()
 
@@ -33,11 +33,11 @@ class VortexTable(BatchTable):
         with decoding(self.file.path):
             return len(self._open())
 
-    def batches(self, column: str | None, start: int, stop: int) -> Iterator[Batch]:
+    def batches(self, column: str | None, start: int, stop: int) -> Iterator[Records]:
         file = self._open()
         scan = file.to_repeated_scan(None if column is None else [column], batch_size=BATCH_ROWS)
         if start < (stop := min(stop, len(file))):
-            yield from map(Batch, scan.execute(row_range=(start, stop)).to_arrow())
+            yield from map(Records, scan.execute(row_range=(start, stop)).to_arrow())
 
     def _open(self) -> Any:
         try:

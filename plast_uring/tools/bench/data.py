@@ -14,7 +14,7 @@ from ...errors import DataError, trying_to
 from ...formats.native import manifest
 from ...formats.native.writer import ShardWriter
 from ...prepare import output
-from ...text import corpus, finding, streams
+from ...text import corpus, finding, opening
 from ...tokenizer import load
 
 SHARDS = 3
@@ -61,7 +61,7 @@ def write_corpus(path: Path, texts: Sequence[str]) -> None:
                 for start in range(0, len(texts), _GROUP_ROWS):
                     writer.write_table(pa.table({"text": texts[start : start + _GROUP_ROWS]}))
         else:
-            with (streams.zstd_module().open if path.suffix == ".zst" else open)(path, "wb") as file:
+            with (opening.zstd_module().open if path.suffix == ".zst" else open)(path, "wb") as file:
                 file.writelines(orjson.dumps({"text": text}, option=orjson.OPT_APPEND_NEWLINE) for text in texts)
     output.sync(path)
 

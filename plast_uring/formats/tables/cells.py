@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ...files.access import File
-from .batches import BATCH_ROWS
-from .table import Rows
+from .record_batches import BATCH_ROWS
+from .table import TokenRows
 
 MAX_FILE_BYTES = 2**32 - 1  # offsets have 32 bits
 _READ_BYTES = 16 * 2**20
@@ -70,10 +70,10 @@ class Cells(NamedTuple):
         require(elements * width == self.ends - starts, "has an array that does not fit its shape")
         return self._replace(starts=starts)
 
-    def as_tokens(self, dtype: np.dtype[Any], in_place: bool) -> Rows:
+    def as_tokens(self, dtype: np.dtype[Any], in_place: bool) -> TokenRows:
         lengths, rest = np.divmod(self.ends - self.starts, dtype.itemsize)
         require(rest == 0, f"is no whole number of {dtype} tokens")
-        return Rows(self.content, self.starts, lengths, dtype, 0 if in_place else None)
+        return TokenRows(self.content, self.starts, lengths, dtype, 0 if in_place else None)
 
 
 def require(holds: NDArray[np.bool_], problem: str) -> None:
@@ -81,7 +81,7 @@ def require(holds: NDArray[np.bool_], problem: str) -> None:
         raise ValueError(f"a row {problem}")
 
 
-def offsets(content: NDArray[np.uint8], at: int, count: int) -> NDArray[np.int64]:
+def item_offsets(content: NDArray[np.uint8], at: int, count: int) -> NDArray[np.int64]:
     """The `count` + 1 places that bound the items."""
     if at + 4 * (count + 1) > len(content):
         raise ValueError(f"it is too short for {count} rows")
@@ -90,11 +90,11 @@ def offsets(content: NDArray[np.uint8], at: int, count: int) -> NDArray[np.int64
     return table
 
 
-def classic(content: NDArray[np.uint8], count: int) -> Cells:
+def items_of(content: NDArray[np.uint8], count: int) -> Cells:
     """The items of a file that begins with their number and their offsets."""
     if (stored := int.from_bytes(content[:4].tobytes(), "little")) != count:
         raise ValueError(f"it has {stored} rows, and index.json says {count}")
-    table = offsets(content, 4, count)
+    table = item_offsets(content, 4, count)
     if table[0] < 4 * (count + 2) or table[-1] != len(content):
         raise ValueError("its offsets do not fit its size")
     return Cells(content, table[:-1], table[1:])

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import DataError
-from . import columns, source, streams
-from .source import BadRow, Block, Piece, RowProblem, TextFile
+from . import base, columns, opening
+from .base import BadRow, LazyBatch, Piece, RowProblem, TextFile
 
 NAME = "csv"
 UNQUOTED = "unquoted-tsv"  # a file's dialect begins with this or with NAME
@@ -84,9 +84,9 @@ def _is_whole_table(rows: list[list[str]]) -> bool:
     )
 
 
-def examine(file: TextFile, text: streams.Text, column: str | None) -> TextFile:
+def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
     head = text.reader.peek().decode("utf-8-sig", "replace")
-    if not head.strip() and len(text.reader.peek()) < streams.HEAD_BYTES:
+    if not head.strip() and len(text.reader.peek()) < opening.HEAD_BYTES:
         return dataclasses.replace(file, dialect=_Dialect(NAME, ","))
     kind = str(file.dialect[0])
     usual = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", file.path, re.IGNORECASE) else ","
@@ -127,22 +127,22 @@ def pieces(file: TextFile, piece_bytes: int) -> None:
     return None
 
 
-def blocks(piece: Piece) -> Iterator[Block]:
-    with streams.open_text(piece.file.path, piece.file.encoding) as text:
-        gathered = source.gather(_documents(piece.file, text), text.fraction)
+def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
+    with opening.open_text(piece.file.path, piece.file.encoding) as text:
+        gathered = base.gather(_documents(piece.file, text), text.fraction)
         while True:
             with _long_fields():
-                block = next(gathered, None)
-            if block is None:
+                lazy = next(gathered, None)
+            if lazy is None:
                 return
-            yield block
+            yield lazy
 
 
 @contextlib.contextmanager
 def _long_fields() -> Iterator[None]:
     """The limit is global, so the last thread that leaves puts it back for the rest of the process."""
     with _limit_lock:
-        _limits.append(csv.field_size_limit(source.MAX_DOCUMENT_BYTES))
+        _limits.append(csv.field_size_limit(base.MAX_DOCUMENT_BYTES))
     try:
         yield
     finally:
@@ -150,19 +150,19 @@ def _long_fields() -> Iterator[None]:
             csv.field_size_limit(_limits.pop())
 
 
-def _documents(file: TextFile, text: streams.Text) -> Iterator[str | BadRow]:
+def _documents(file: TextFile, text: opening.TextReader) -> Iterator[str | BadRow]:
     dialect = _Dialect._make(file.dialect)
     wrapper = io.TextIOWrapper(text.reader, "utf-8-sig", "surrogateescape", newline="")
 
     def too_long() -> DataError:  # never skipped: the end of such a row cannot be found
-        return DataError(f"{file.path}, line {first}: {source.too_long().reason}. Split it, or close its quotes.")
+        return DataError(f"{file.path}, line {first}: {base.too_long().reason}. Split it, or close its quotes.")
 
     line = ""
 
     def lines() -> Iterator[str]:
         nonlocal line
-        while line := wrapper.readline(source.MAX_DOCUMENT_BYTES + 1):
-            if len(line) > source.MAX_DOCUMENT_BYTES:
+        while line := wrapper.readline(base.MAX_DOCUMENT_BYTES + 1):
+            if len(line) > base.MAX_DOCUMENT_BYTES:
                 raise too_long()
             yield line
 
@@ -195,7 +195,7 @@ def _text(row: list[str], dialect: _Dialect, encoding: str) -> str:
     if len(row) != dialect.width:
         remedy = f"Put quotes around text that has {dialect.separator!r} or a line break in it"
         raise RowProblem(f"it has {len(row)} field(s), and the header has {dialect.width}", remedy)
-    return source.checked(row[dialect.text_index], encoding)
+    return base.checked(row[dialect.text_index], encoding)
 
 
 def _broken_quotes(error: csv.Error, last_line: int, dialect: _Dialect) -> RowProblem:

@@ -1,10 +1,10 @@
 """What a reader of a text format works with.
 
-A reader is a module with `NAME`, `examine`, `pieces` and `blocks`, and a line in `corpus.py`:
+A reader is a module with `NAME`, `examine`, `pieces` and `lazy_batches`, and a line in `corpus.py`:
 
 - `examine(file, stream, column)` completes the `TextFile`.
 - `pieces(file, piece_bytes)` cuts it, or gives None where the places to cut show only as it is read.
-- `blocks(piece)` yields the blocks from `piece.entry` on. It may run past `piece.stop`.
+- `lazy_batches(piece)` yields the batches from `piece.entry` on. It may run past `piece.stop`.
 """
 
 import codecs
@@ -35,7 +35,7 @@ class TextFile:
 
 
 class Piece(NamedTuple):
-    """The blocks of a file that begin from `start` up to `stop`. Places are in the format's own measure."""
+    """The batches of a file that begin from `start` up to `stop`. Places are in the format's own measure."""
 
     file: TextFile
     entry: int  # the last place up to `start` at which reading can begin
@@ -65,7 +65,7 @@ class BadRow(NamedTuple):
     remedy: str
 
 
-class Batch(NamedTuple):
+class TextBatch(NamedTuple):
     texts: list[str]
     bad_rows: list[BadRow]
     # A piece that begins in mid-file cannot know its first line's number. It counts from its own start, and its
@@ -73,12 +73,12 @@ class Batch(NamedTuple):
     lines: int = 0
 
 
-class Block(NamedTuple):
+class LazyBatch(NamedTuple):
     """Rows that are not parsed yet, so that passing over them is cheap."""
 
     place: int
     fraction: float  # of the stored file that has been read
-    parse: Callable[[], Batch]
+    parse: Callable[[], TextBatch]
 
 
 def too_long() -> RowProblem:
@@ -110,9 +110,9 @@ def checked(text: str, encoding: str | None = None) -> str:
     return text
 
 
-def gather(rows: Iterable[str | BadRow], fraction: Callable[[], float]) -> Iterator[Block]:
-    """Blocks for a format that has to be parsed to be passed over. A place counts characters and rows."""
-    batch, first, place = Batch([], []), 0, 0
+def gather(rows: Iterable[str | BadRow], fraction: Callable[[], float]) -> Iterator[LazyBatch]:
+    """Batches for a format that has to be parsed to be passed over. A place counts characters and rows."""
+    batch, first, place = TextBatch([], []), 0, 0
     for row in rows:
         if isinstance(row, str):
             batch.texts.append(row)
@@ -121,9 +121,9 @@ def gather(rows: Iterable[str | BadRow], fraction: Callable[[], float]) -> Itera
             batch.bad_rows.append(row)
         if place - first >= BATCH_BYTES or batch.bad_rows:  # at once, since it may end the job
             yield ready(first, fraction(), batch)
-            batch, first = Batch([], []), place
+            batch, first = TextBatch([], []), place
     yield ready(first, 1, batch)
 
 
-def ready(place: int, fraction: float, batch: Batch) -> Block:
-    return Block(place, fraction, lambda: batch)
+def ready(place: int, fraction: float, batch: TextBatch) -> LazyBatch:
+    return LazyBatch(place, fraction, lambda: batch)

@@ -9,8 +9,8 @@ from ..errors import DataError
 from ..files import access
 from ..formats import detect
 from ..formats.tables.table import Table
-from . import arrow, columns, parquet, source
-from .source import BATCH_BYTES, END, Batch, Block, Piece, RowProblem, TextFile
+from . import arrow, base, columns, parquet
+from .base import BATCH_BYTES, END, LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "shard"
 _OWN_READERS = (arrow.NAME, parquet.NAME)
@@ -43,7 +43,7 @@ def pieces(file: TextFile, piece_bytes: int) -> list[Piece]:
     return [Piece(file, start, start, stop, file.text_bytes // count) for start, stop in itertools.pairwise(cuts)]
 
 
-def blocks(piece: Piece) -> Iterator[Block]:
+def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
     file, row = piece.file, piece.entry
     table = table_at(file.path)
     if table is None or table.file.path != file.path or table.file.status.st_mtime_ns != file.modified_ns:
@@ -53,18 +53,18 @@ def blocks(piece: Piece) -> Iterator[Block]:
         for stop, text in enumerate(texts, 1):
             if (size := size + len(text or b"")) >= BATCH_BYTES or stop == len(texts):
                 parse = functools.partial(_parse, file, texts[start:stop], row + start)
-                yield Block(row + start, (row + stop) / max(1, int(file.dialect[0])), parse)
+                yield LazyBatch(row + start, (row + stop) / max(1, int(file.dialect[0])), parse)
                 start, size = stop, 0
         row += len(texts)
 
 
-def _parse(file: TextFile, texts: list[bytes | None], first_row: int) -> Batch:
-    batch = Batch([], [])
+def _parse(file: TextFile, texts: list[bytes | None], first_row: int) -> TextBatch:
+    batch = TextBatch([], [])
     for row, text in enumerate(texts, first_row + 1):
         try:
             if text is None:
                 raise RowProblem(f"its column {file.column[0]!r} is null")
-            batch.texts.append(source.decoded(text, "utf-8"))
+            batch.texts.append(base.decoded(text, "utf-8"))
         except RowProblem as problem:
-            batch.bad_rows.append(source.BadRow(row, problem.reason, "Mend, split or remove it"))
+            batch.bad_rows.append(base.BadRow(row, problem.reason, "Mend, split or remove it"))
     return batch

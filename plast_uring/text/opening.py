@@ -15,7 +15,7 @@ from ..errors import DataError
 from ..files import access
 from ..files.remote import Object
 from ..files.remote.stream import Stream
-from .source import BATCH_BYTES
+from .base import BATCH_BYTES
 
 HEAD_BYTES = 64 * 1024  # what `peek` shows of a new stream
 COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
@@ -69,7 +69,7 @@ def open_stored(path: str) -> io.BufferedReader:
     return io.BufferedReader(file, HEAD_BYTES)
 
 
-class Text(NamedTuple):
+class TextReader(NamedTuple):
     reader: io.BufferedReader  # gives UTF-8, with the byte-order mark if there is one
     stored: io.BufferedReader
     stored_bytes: int
@@ -85,7 +85,7 @@ class Text(NamedTuple):
 
 
 @contextmanager
-def open_text(path: str, encoding: str | None) -> Iterator[Text]:
+def open_text(path: str, encoding: str | None) -> Iterator[TextReader]:
     """`encoding` is for a file that does not show its own, as one with a byte-order mark does."""
     with open_stored(path) as stored:
         size = stored.seek(0, os.SEEK_END)
@@ -98,7 +98,7 @@ def open_text(path: str, encoding: str | None) -> Iterator[Text]:
         encoding = (encoding or shown if shown == "utf-8" else shown).removesuffix("-sig")
         if encoding != "utf-8":
             reader = _buffered(_recode(reader, encoding, path))
-        yield Text(reader, stored, size, compression, encoding)
+        yield TextReader(reader, stored, size, compression, encoding)
 
 
 def _decompressor(compression: str) -> Any:

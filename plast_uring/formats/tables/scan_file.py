@@ -20,17 +20,17 @@ class NewerVersion(ValueError):
     """The file is not damaged, but from a later release."""
 
 
-class Finding(NamedTuple):
+class Scan(NamedTuple):
     """What a scan found in one file."""
 
     facts: dict[str, Any]  # plain JSON
     arrays: dict[str, NDArray[np.int64]]
 
 
-def write(file: IO[bytes], about: dict[str, Any], findings: Iterable[Finding]) -> None:
+def write(file: IO[bytes], about: dict[str, Any], results: Iterable[Scan]) -> None:
     file.write(_HEADER.pack(MAGIC, VERSION))
     entries = []
-    for facts, arrays in findings:
+    for facts, arrays in results:
         places = {}
         for name, array in arrays.items():
             content = np.ascontiguousarray(array, "<i8").reshape(-1).data

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ...errors import DataError
 from ...files import access, parallel
-from .survey_file import Finding
-from .table import ALL, Rows, Table, token_column
+from .scan_file import Scan
+from .table import ALL, Table, TokenRows, token_column
 
 BLOCK_BYTES = 2**20  # smaller row groups, batches and frames are decoded several at a time
 _SAMPLE_BYTES = 4096
@@ -23,7 +23,7 @@ class BlockHash:
     def __init__(self) -> None:
         self._tokens, self._lengths = xxhash.xxh3_64(), xxhash.xxh3_64(seed=1)
 
-    def add(self, rows: Rows) -> NDArray[np.uint8]:
+    def add(self, rows: TokenRows) -> NDArray[np.uint8]:
         tokens = rows.joined()
         self._tokens.update(tokens.data)
         self._lengths.update(rows.lengths.tobytes())
@@ -34,14 +34,14 @@ class BlockHash:
         return (self._tokens.intdigest() ^ self._lengths.intdigest()) >> 1
 
 
-def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None) -> Finding:
+def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None) -> Scan:
     column = token_column(table, column, dtype)
     outline = table.outlined() if access.is_url(table.file.path) else None  # it spares the download
     parts = (rows for rows in (outline or table).tokens(column, dtype, 0, ALL) if len(rows.lengths))
     first = next(parts, None)
     if first is None:
         facts = {"column": column, "dtype": None, "rows": 0, "tokens": 0, "digest": "empty"}
-        return Finding(facts, {"documents": np.zeros(1, np.int64)})
+        return Scan(facts, {"documents": np.zeros(1, np.int64)})
     tally = _Tally(table.file.path, first.dtype, table.file if outline else None)
     counted = tally.count(itertools.chain([first], parts))
     where = _blocks(counted) if first.base is None else _runs(counted)
@@ -52,7 +52,7 @@ def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None) -> Findi
     tally.digest.update(documents.data)
     facts = {"column": column, "dtype": first.dtype.name, "rows": tally.rows, "tokens": int(documents[-1])}
     facts["digest"] = tally.digest.hexdigest()
-    return Finding(facts | where.facts, {"documents": documents, **where.arrays})
+    return Scan(facts | where.facts, {"documents": documents, **where.arrays})
 
 
 class _Tally:
@@ -64,7 +64,7 @@ class _Tally:
         self.lengths = [np.zeros(1, np.int64)]
         self.digest = xxhash.xxh3_64()
 
-    def count(self, parts: Iterable[Rows]) -> Iterator[Rows]:
+    def count(self, parts: Iterable[TokenRows]) -> Iterator[TokenRows]:
         for rows in parts:
             if rows.dtype != self._dtype:
                 raise DataError(f"{self._path} has both {self._dtype} and {rows.dtype} rows. Write it with one type.")
@@ -77,13 +77,13 @@ class _Tally:
             self.lengths.append(rows.lengths)
             yield rows
 
-    def _samples(self, rows: Rows, ranges: list[tuple[int, int]]) -> Iterator[Any]:
+    def _samples(self, rows: TokenRows, ranges: list[tuple[int, int]]) -> Iterator[Any]:
         if (file := self._outlined) is None:
             return (rows.content[offset : offset + size].data for offset, size in ranges)
         return parallel.in_order(lambda own: file.read(*own), ranges, remote=True)
 
 
-def _runs(parts: Iterable[Rows]) -> Finding | None:
+def _runs(parts: Iterable[TokenRows]) -> Scan | None:
     found = []
     for rows in parts:
         if not (filled := rows.lengths > 0).any():
@@ -93,21 +93,21 @@ def _runs(parts: Iterable[Rows]) -> Finding | None:
         found.append((rows.offsets[filled] + rows.base, rows.lengths[filled]))
         width = rows.dtype.itemsize
     if not found:
-        return Finding({}, {})
+        return Scan({}, {})
     offsets, lengths = map(np.concatenate, zip(*found, strict=True))
     ends = offsets + lengths * width
     (heads,) = np.nonzero(np.append(True, offsets[1:] != ends[:-1]))
     firsts = np.append((np.cumsum(lengths) - lengths)[heads], lengths.sum())
     facts: dict[str, Any] = {"offset": int(offsets[0])}
     if len(heads) == 1:
-        return Finding(facts, {})
+        return Scan(facts, {})
     sizes, strides = np.diff(firsts), np.diff(offsets[heads])
     if (sizes == sizes[0]).all() and (strides == strides[0]).all():
-        return Finding(facts | {"regular": [int(sizes[0]), int(strides[0])]}, {})
-    return Finding(facts, {"runs": np.stack([firsts, np.append(offsets[heads], ends[-1])])})
+        return Scan(facts | {"regular": [int(sizes[0]), int(strides[0])]}, {})
+    return Scan(facts, {"runs": np.stack([firsts, np.append(offsets[heads], ends[-1])])})
 
 
-def _blocks(parts: Iterable[Rows]) -> Finding:
+def _blocks(parts: Iterable[TokenRows]) -> Scan:
     """The table has three rows: each block's first row, first byte and hash. A last column has the ends."""
     table, digest, row, byte = [[0, 0, 0]], BlockHash(), 0, 0
     for rows in parts:
@@ -117,4 +117,4 @@ def _blocks(parts: Iterable[Rows]) -> Finding:
         byte += len(digest.add(rows))
         row += len(rows.lengths)
     table[-1][2] = digest.value
-    return Finding({}, {"blocks": np.array([*table, [row, byte, 0]], np.int64).T} if byte else {})
+    return Scan({}, {"blocks": np.array([*table, [row, byte, 0]], np.int64).T} if byte else {})

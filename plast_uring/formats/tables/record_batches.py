@@ -10,26 +10,26 @@ from numpy.typing import NDArray
 
 from ...errors import DataError, RangeError
 from ...files.access import File
-from .table import ALL, Column, Rows, decoding
+from .table import ALL, Column, TokenRows, decoding
 
 BATCH_ROWS = 512  # where a library lets us choose: documents may be long
 
 
-class Batch(NamedTuple):
+class Records(NamedTuple):
     rows: Any  # a record batch
     entry: bool = True
     mapping: NDArray[np.uint8] | None = None  # of the whole file, if the batch may lie in it
 
 
 @dataclass(frozen=True)
-class BatchTable(abc.ABC):
+class RecordBatchTable(abc.ABC):
     file: File
 
     @abc.abstractmethod
     def schema(self) -> Any: ...
 
     @abc.abstractmethod
-    def batches(self, column: str | None, start: int, stop: int) -> Iterator[Batch]:
+    def batches(self, column: str | None, start: int, stop: int) -> Iterator[Records]:
         """One column, or all, of exactly these rows."""
 
     @property
@@ -62,7 +62,7 @@ class BatchTable(abc.ABC):
                 return dict(batch.rows.to_pylist()[0])
         raise RangeError(f"{self.file.path} has no row {number}")
 
-    def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[Rows]:
+    def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
         with decoding(self.file.path):
             for lists, batch in self._arrays(column, start, stop):
                 if len(lists):
@@ -81,7 +81,7 @@ class BatchTable(abc.ABC):
                 for first in range(0, len(texts), BATCH_ROWS):
                     yield texts[first : first + BATCH_ROWS].to_pylist()
 
-    def _arrays(self, column: str, start: int, stop: int) -> Iterator[tuple[Any, Batch]]:
+    def _arrays(self, column: str, start: int, stop: int) -> Iterator[tuple[Any, Records]]:
         top, *inner = {".".join(way): way for way, _ in _fields(self.schema(), ())}[column]
         for batch in self.batches(top, start, stop):
             batch.rows.validate()
@@ -90,7 +90,7 @@ class BatchTable(abc.ABC):
                 array = array.flatten()[array.type.get_field_index(name)]  # a field of a null struct is null
             yield array, batch
 
-    def _rows(self, lists: Any, batch: Batch, column: str, first_row: int) -> Rows:
+    def _rows(self, lists: Any, batch: Records, column: str, first_row: int) -> TokenRows:
         lists.validate(full=True)
         if hasattr(lists, "sizes"):  # list views, which may lie in any order
             values, lengths = lists.flatten(), numbers(lists.sizes)
@@ -111,7 +111,7 @@ class BatchTable(abc.ABC):
         if batch.mapping is not None and 0 <= tokens.ctypes.data - batch.mapping.ctypes.data < len(batch.mapping):
             base = tokens.ctypes.data - batch.mapping.ctypes.data
         offsets = (np.cumsum(lengths) - lengths) * tokens.itemsize
-        return Rows(tokens.view(np.uint8), offsets, lengths, tokens.dtype, base, batch.entry)
+        return TokenRows(tokens.view(np.uint8), offsets, lengths, tokens.dtype, base, batch.entry)
 
 
 def numbers(array: Any) -> NDArray[Any]:

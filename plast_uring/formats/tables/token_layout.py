@@ -1,4 +1,4 @@
-"""From the tables of any format to a layout, by way of a survey."""
+"""From the tables of any format to a layout, by way of the scans."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -13,21 +13,21 @@ from ...errors import ArgumentError, DataError
 from ...files import cache
 from .. import picking
 from ..layout import Layout, Request, Shard, Shards
-from . import offline_index, scanning
-from .survey import Documents, Survey, damaged_index, rises
+from . import offline_index, token_scan
+from .scan_cache import Documents, Scans, damaged_index, rises
 from .table import Table
 
 
 def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
     files = [table.file for table in tables]
-    survey = Survey(
+    scans = Scans(
         files,
         [name, request.column, str(request.dtype), [table.settings for table in tables]],
-        [functools.partial(scanning.scan, table, request.column, request.dtype) for table in tables],
+        [functools.partial(token_scan.scan, table, request.column, request.dtype) for table in tables],
         request.cache,
         functools.partial(offline_index.for_tokens, name, files, request.column, request.folder is not None),
     )
-    results = survey.results
+    results = scans.results
     try:
         filled = [(file.path, facts) for file, facts in zip(files, results.entries, strict=True) if facts["tokens"]]
         if not filled:
@@ -41,7 +41,7 @@ def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
                         f"{facts[key]!r}). {remedy}."
                     )
         dtype = arguments.integer_dtype(f"the type in {results.path}", first["dtype"])
-        shards = [_shard(table, survey, number, dtype) for number, table in enumerate(tables)]
+        shards = [_shard(table, scans, number, dtype) for number, table in enumerate(tables)]
     except (ArgumentError, DataError):
         raise
     except (ValueError, LookupError, TypeError) as error:
@@ -49,10 +49,10 @@ def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
     return Layout(name, dtype, Shards.of(shards), column=first["column"])
 
 
-def _shard(table: Table, survey: Survey, number: int, dtype: np.dtype[Any]) -> Shard:
-    facts, file = survey.facts(number), table.file
+def _shard(table: Table, scans: Scans, number: int, dtype: np.dtype[Any]) -> Shard:
+    facts, file = scans.facts(number), table.file
     tokens, rows = picking.count(facts, "tokens", 2**48), picking.count(facts, "rows", 2**48)
-    shard = Shard(*file, tokens, documents=Documents(survey, number, rows, tokens), digest=str(facts["digest"]))
+    shard = Shard(*file, tokens, documents=Documents(scans, number, rows, tokens), digest=str(facts["digest"]))
     size = tokens * dtype.itemsize
     if not tokens:
         return shard
@@ -62,7 +62,7 @@ def _shard(table: Table, survey: Survey, number: int, dtype: np.dtype[Any]) -> S
             first_rows, starts, _ = flat.reshape(3, -1)
             return rises(first_rows, 0, rows) and rises(starts, 0, size) and bool(np.diff(starts).all())
 
-        blocks = survey.array(number, "blocks", fits).reshape(3, -1).copy()
+        blocks = scans.array(number, "blocks", fits).reshape(3, -1).copy()
         key = cache.key(file.path, file.stamp, facts["column"], dtype.name, blocks.tolist())
         return shard._replace(blocks=_Decoded(table, facts["column"], dtype, key, blocks))
     offset, regular = picking.count(facts, "offset"), None
@@ -74,21 +74,21 @@ def _shard(table: Table, survey: Survey, number: int, dtype: np.dtype[Any]) -> S
     if offset + size > file.size:
         raise ValueError(f"it has more tokens than {file.path} can hold")
     if regular or "runs" in facts["arrays"]:
-        shard = shard._replace(runs=_Runs(regular, survey, number, tokens, dtype.itemsize, file.size))
+        shard = shard._replace(runs=_Runs(regular, scans, number, tokens, dtype.itemsize, file.size))
     return shard._replace(offset=offset)
 
 
 @dataclass(frozen=True, slots=True)
 class _Runs:
     regular: tuple[int, int] | None
-    survey: Survey
+    scans: Scans
     number: int
     tokens: int
     width: int
     file_size: int
 
     def table(self) -> NDArray[np.int64]:
-        return self.survey.array(self.number, "runs", self._fits).reshape(2, -1)
+        return self.scans.array(self.number, "runs", self._fits).reshape(2, -1)
 
     def _fits(self, flat: NDArray[np.int64]) -> bool:
         firsts, offsets = flat.reshape(2, -1)
@@ -113,7 +113,7 @@ class _Decoded:
 
     def make(self, block: int) -> Iterator[NDArray[np.uint8]]:
         (start, stop), (byte, end), (expected, _) = self.blocks[:, block : block + 2].tolist()
-        digest = scanning.BlockHash()
+        digest = token_scan.BlockHash()
         for rows in self.table.tokens(self.column, self.dtype, start, stop):
             tokens = digest.add(rows)
             if (byte := byte + len(tokens)) > end:
