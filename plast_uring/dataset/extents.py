@@ -13,7 +13,7 @@ from ..files.access import read_exactly
 from ..files.cache import Cache
 from ..formats import Layout, Shard, Shards
 from ..order._extents import into_blocks, locate
-from .blocks.files import CachedBlocks
+from .blocks.cached import CachedBlocks
 from .blocks.ranges import Grid, blocks_of
 
 _READ_BYTES = 4 * 2**20

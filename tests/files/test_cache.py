@@ -17,7 +17,7 @@ from helpers import python_command, raises, run_quietly, take
 
 import plast_uring as pu
 from plast_uring.dataset.blocks import feeder
-from plast_uring.dataset.blocks.files import CachedBlocks
+from plast_uring.dataset.blocks.cached import CachedBlocks
 from plast_uring.dataset.storage import Storage
 from plast_uring.engine import Backend, Counters, Ring
 from plast_uring.files.cache import Cache, _locked, key

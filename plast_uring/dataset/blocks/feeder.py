@@ -15,7 +15,7 @@ from ...config import Config
 from ...engine import Engine
 from ...errors import StorageError
 from ...files.remote import retrying
-from .files import CachedBlocks
+from .cached import CachedBlocks
 
 _MAX_THREADS = 8
 _POLL_S = 0.05
