@@ -6,7 +6,7 @@ import json
 
 from ..dataset.dataset import open_dataset
 from ..errors import printable
-from ..tools import export
+from ..tools.convert import FORMATS, convert
 from . import opening
 
 
@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="+", metavar="SRC", help="a folder, a file, a glob or a URL")
     add("out", metavar="OUT", help="the folder or URL for the output")
-    add("--to", required=True, choices=export.FORMATS, help="plast_uring is also for Megatron and nanoGPT")
+    add("--to", required=True, choices=FORMATS, help="plast_uring is also for Megatron and nanoGPT")
     add("--out-dtype", metavar="TYPE", help="uint16 or uint32, for plast_uring and llmc (default: the narrowest)")
     size = parser.add_mutually_exclusive_group().add_argument
     size("--shard-size", default="2GiB", metavar="SIZE", help="the most bytes of tokens in a shard (default: 2GiB)")
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    summary = export.convert(
+    summary = convert(
         open_dataset(args.sources, **opening.options(args)),
         args.out,
         args.to,

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Pipe, wait
 
 from ..errors import PlastError, WorkerError, trying_to
-from .feed import Feed
+from .dispatcher import Feed
 from .tasks import ONE_THREAD, Result, Task
 
 _PROGRAM = (

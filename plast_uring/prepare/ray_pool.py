@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import ArgumentError, PlastError, WorkerError
 from . import output, tasks
-from .feed import Feed
+from .dispatcher import Feed
 from .tasks import Result, Task
 
 _ATTEMPTS = 4  # of one task. If it loses that many workers, it is the likely cause

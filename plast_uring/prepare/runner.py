@@ -8,8 +8,8 @@ from ..errors import DataError
 from ..formats.native.manifest import ShardEntry
 from ..tokenizer import encoders
 from . import shuffle
+from .dispatcher import Feed
 from .encode import Recipe
-from .feed import Feed
 from .journal import Journal
 from .tasks import Result, Task
 from .units import Stream

@@ -16,7 +16,7 @@ from tools import overwrite
 import plast_uring as pu
 from plast_uring.files import file_list, paths
 from plast_uring.formats import layout
-from plast_uring.tools import export
+from plast_uring.tools.convert import convert
 
 TEXTS = ["one", "three", "a longer document", "é", "last"]
 
@@ -178,7 +178,7 @@ def test_a_mutated_index_gives_our_error_or_the_right_documents(ours):
 
 def test_conversions_that_met_different_highest_ids_join(tmp_path):
     for name, ids in (("a", [1, 2]), ("b", [900])):
-        export.convert(write_bare(tmp_path / "bare", np.array(ids, "u2")), tmp_path / name, "plast_uring")
+        convert(write_bare(tmp_path / "bare", np.array(ids, "u2")), tmp_path / name, "plast_uring")
     assert pu.open_dataset([tmp_path / "a", tmp_path / "b"]).read(0, 3).tolist() == [1, 2, 900]
 
 

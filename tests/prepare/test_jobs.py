@@ -18,7 +18,7 @@ from word_tokenizer import write_tokenizer
 
 import plast_uring as pu
 from plast_uring.cli import main
-from plast_uring.prepare import feed, output, shuffle, tasks, units
+from plast_uring.prepare import dispatcher, output, shuffle, tasks, units
 from plast_uring.text import corpus
 
 # Ends the process, with no clean-up, before its N-th rename. Every step that counts is one.
@@ -246,7 +246,7 @@ class TestShares:
 @pytest.mark.parametrize(("files", "sharing"), [(1, 4), (40, 1)])
 def test_workers_share_a_compressed_file_only_when_there_is_no_other(tmp_path, files, sharing):
     file = corpus.examine(str(write_jsonl(tmp_path / "a.jsonl", ["a"])), corpus.Reading())
-    source = feed.Feed([units.Stream(None, str(i), file, 1) for i in range(files)], {})
+    source = dispatcher.Feed([units.Stream(None, str(i), file, 1) for i in range(files)], {})
     taken = [source.take(worker) for worker in range(4)]
     assert sum(unit.name.startswith("0-") for unit in taken) == sharing
     source.done(tasks.Result(taken[0].name, {}, 1, at_end=False, fraction=0.1))

@@ -13,7 +13,7 @@ from servers import on
 import plast_uring as pu
 from plast_uring import cli
 from plast_uring.text import corpus, finding
-from plast_uring.tools import export
+from plast_uring.tools.convert import convert
 
 
 def some_texts(count, length=40, seed=0):
@@ -139,8 +139,8 @@ def test_a_conversion_that_is_cut_short_does_not_open(site, tmp_path, monkeypatc
     options = {"shard_size": 2000, "storage_options": site.options}
     site.proxy.fault = lambda request: 503 if request.method == "PUT" and "shard_2" in request.target else None
     with raises(OSError, "503"):
-        export.convert(data, site.url, "plast", **options)
+        convert(data, site.url, "plast", **options)
     with raises(ValueError, "unfinished"):
         pu.open_dataset(site.url, storage_options=site.options)
     with raises(FileExistsError, site.url, "overwrite"):
-        export.convert(data, site.url, "plast", **options)
+        convert(data, site.url, "plast", **options)

@@ -27,8 +27,8 @@ import plast_uring as pu
 from plast_uring.dataset import documents
 from plast_uring.files.paths import natural_order
 from plast_uring.formats.native import megatron_index
-from plast_uring.tools import export, verifying
-from plast_uring.tools.export import reading, to_llmc, to_parquet
+from plast_uring.tools import verifying
+from plast_uring.tools.convert import FORMATS, convert, reading, to_llmc, to_parquet
 
 DOCUMENTS = counting_documents([0, 30, 0, 0, 1, 7, 8, 9, 0, 25, 3, 3, 3, 0])
 
@@ -49,7 +49,7 @@ def documents_of(data):
     return [data.document(i).tolist() for i in range(data.num_documents)]
 
 
-@pytest.mark.parametrize("to", export.FORMATS)
+@pytest.mark.parametrize("to", FORMATS)
 @pytest.mark.parametrize("name", TOKEN_FIXTURES)
 def test_each_format_to_each(capsys, tmp_path, name, to):
     expected, (source, *hints) = EXPECTED[name], fixture_arguments(name)
@@ -82,10 +82,10 @@ def test_documents_keep_their_numbers(capsys, tmp_path, monkeypatch, name, to):
 
 def test_shards_are_cut_between_documents(tmp_path):
     data = write_documents(tmp_path / "a", DOCUMENTS, [5])
-    export.convert(data, tmp_path / "b", "plast", shard_size=4 * 16)
+    convert(data, tmp_path / "b", "plast", shard_size=4 * 16)
     assert list(map(len, read_back(tmp_path / "b", "plast", "uint32"))) == [30, 16, 9, 25, 9]
     first, second = data.split(0.5, 0.5)
-    export.convert(second, tmp_path / "c", "plast_uring", shard_size=None)
+    convert(second, tmp_path / "c", "plast_uring", shard_size=None)
     assert documents_of(pu.open_dataset(tmp_path / "c")) == DOCUMENTS[first.num_documents :]
 
 
@@ -113,15 +113,15 @@ def test_a_separator_makes_documents(capsys, tmp_path):
 @pytest.mark.parametrize("to", ["plast_uring", "llmc"])
 def test_ids_never_wrap(tmp_path, to):
     data = write_bare(tmp_path / "a", np.array([1, 65_535, 65_536], "u4"))
-    assert export.convert(data, tmp_path / "b", to).dtype == "uint32"
+    assert convert(data, tmp_path / "b", to).dtype == "uint32"
     assert read_back(tmp_path / "b", to, "uint32")[0].tolist() == [1, 65_535, 65_536]
     with raises(ValueError, "part_0.bin has the id 65536 at token 2"):
-        export.convert(data, tmp_path / "c", to, out_dtype="uint16")
+        convert(data, tmp_path / "c", to, out_dtype="uint16")
     with raises(ValueError, "tokenizer's ids end at 256"):
-        export.convert(data, tmp_path / "c", to, tokenizer="bytes")
+        convert(data, tmp_path / "c", to, tokenizer="bytes")
     for value in (-1, 2**32):
         with raises(ValueError, f"the id {value}"):
-            export.convert(write_bare(tmp_path / "a", np.array([1, value], "i8")), tmp_path / "c", to)
+            convert(write_bare(tmp_path / "a", np.array([1, value], "i8")), tmp_path / "c", to)
     assert not (tmp_path / "c").exists()
 
 
@@ -129,10 +129,10 @@ def test_limits_of_a_format(tmp_path, monkeypatch):
     data = write_documents(tmp_path / "a", DOCUMENTS)
     monkeypatch.setattr(to_llmc, "MAX_SHARD", 50)
     with raises(ValueError, "at most 50"):
-        export.convert(data, tmp_path / "b", "llmc", shard_size=None)
+        convert(data, tmp_path / "b", "llmc", shard_size=None)
     monkeypatch.setattr(to_parquet, "MAX_DOCUMENT", 29)
     with raises(ValueError, "document 1 of", "30 tokens"):
-        export.convert(data, tmp_path / "b", "parquet")
+        convert(data, tmp_path / "b", "parquet")
 
 
 def test_nothing_is_lost(capsys, tmp_path):
@@ -173,7 +173,7 @@ def test_a_killed_conversion_does_not_open(capsys, tmp_path, to, function):
     with raises(ValueError, "unfinished"):
         pu.open_dataset(tmp_path / "b")
     output(capsys, *command, *["--overwrite"] * (function == "replace"))
-    export.convert(data, tmp_path / "clean", to, shard_size=32)
+    convert(data, tmp_path / "clean", to, shard_size=32)
     assert contents(tmp_path / "b") == contents(tmp_path / "clean")
 
 
@@ -183,10 +183,10 @@ def test_memory_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "_WINDOW", 2**14)
     write_bare(tmp_path / "a", np.concatenate([np.ones(2**22, "u2"), np.zeros(2**21, "u2")]))
     data = pu.open_dataset(tmp_path / "a", dtype="uint16", eos=0)
-    export.convert(data.split(0.9, 0.1)[1], tmp_path / "warm", "plast_uring")
+    convert(data.split(0.9, 0.1)[1], tmp_path / "warm", "plast_uring")
     tracemalloc.start()
     try:
-        assert export.convert(data, tmp_path / "b", "plast_uring", shard_size=None).documents == 2**21
+        assert convert(data, tmp_path / "b", "plast_uring", shard_size=None).documents == 2**21
         assert tracemalloc.get_traced_memory()[1] < 4 * 2**20
     finally:
         tracemalloc.stop()
@@ -199,7 +199,7 @@ def test_datasets_reads_the_parquet(tmp_path, monkeypatch):
         monkeypatch.setenv(name, "1")
     datasets, data = needs("datasets"), write_documents(tmp_path / "a", DOCUMENTS)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    assert export.convert(data, tmp_path / "b", "parquet", shard_size=99).shards > 2
+    assert convert(data, tmp_path / "b", "parquet", shard_size=99).shards > 2
     loaded = datasets.load_dataset(str(tmp_path / "b"), split="train", cache_dir=str(tmp_path / "cache"))
     assert list(loaded["input_ids"]) == DOCUMENTS
 
@@ -207,8 +207,8 @@ def test_datasets_reads_the_parquet(tmp_path, monkeypatch):
 def test_megatron_reads_our_shards(tmp_path):
     needs("megatron")
     wide = counting_documents([3, 0, 40, 1], first=70_000)
-    export.convert(write_documents(tmp_path / "a", DOCUMENTS), tmp_path / "1", "plast_uring", shard_size=40)
-    export.convert(write_documents(tmp_path / "b", wide, [2], "uint32"), tmp_path / "2", "plast_uring", shard_size=None)
+    convert(write_documents(tmp_path / "a", DOCUMENTS), tmp_path / "1", "plast_uring", shard_size=40)
+    convert(write_documents(tmp_path / "b", wide, [2], "uint32"), tmp_path / "2", "plast_uring", shard_size=None)
     pretokenize(write_jsonl(tmp_path / "a.jsonl", ["ab", "c"]), tmp_path / "3")
     code = """
         import glob, json, sys
@@ -264,7 +264,7 @@ def test_an_edited_copy_shares_most_pages(tmp_path):
     for name, own in (("a", tokens), ("b", edited)):
         own.tofile(tmp_path / f"{name}.bin")
         data = pu.open_dataset(tmp_path / f"{name}.bin", dtype="uint16", eos=0)
-        (file,) = export.convert(data, tmp_path / name, "parquet").files
+        (file,) = convert(data, tmp_path / name, "parquet").files
         assert pq.read_metadata(tmp_path / name / file).num_row_groups > 1
         found.append(pages(tmp_path / name / file))
     assert len(found[1]) > 50 and 2 <= len(set(found[1]) - set(found[0])) <= 6
