@@ -1,10 +1,9 @@
 """Tokenize a corpus once, then stream it into a training loop through io_uring."""
 
 from .config import Config
-from .dataset.dataset import Dataset, open_dataset
-from .dataset.mixture import Mixture
+from .dataset import Dataset, Mixture, open_dataset
 from .errors import PlastError
-from .loader.loader import Loader
+from .loader import Loader
 from .prepare import pretokenize
 from .stream import TextStream
 from .tools.inspection import Inspector

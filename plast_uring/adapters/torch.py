@@ -13,8 +13,7 @@ from typing import Any
 from ..deliver.target import missing
 from ..errors import ArgumentError, StateError, trying_to
 from ..files import lock
-from ..loader.loader import Loader
-from ..order import MixedSchedule
+from ..loader.turns import TurnTakingLoader
 
 try:
     from torch.utils.data import IterableDataset, get_worker_info
@@ -36,7 +35,7 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
     """
 
     def __init__(self, data: Any, **loader_arguments: Any) -> None:
-        self._loader = Loader(data, **{"framework": "torch", "copy": True, **loader_arguments})
+        self._loader = TurnTakingLoader(data, **{"framework": "torch", "copy": True, **loader_arguments})
         self._board = _Board()
         self._resumed = False  # in a worker: its own state was loaded, and holds for its next loop
         self._named: int | None = None  # by set_epoch, so that the next loop of workers stays in this epoch
@@ -56,16 +55,14 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
                 board.clear()
             self._named = None
             return iter(self._loader)
-        self._loader._check_turns()
-        self._join(worker.id, worker.num_workers, worker.seed - worker.id)
-        return self._work(worker.id)
+        self._loader.check_turns()
+        return self._work(worker.id, self._join(worker.id, worker.num_workers, worker.seed - worker.id))
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. If it is the current one, the position is kept."""
-        caller = sys._getframe(1).f_globals.get("__name__")  # a prepared DataLoader calls this before each loop
-        if caller == "accelerate.data_loader":
+        if self._is_in_a_loop_of_accelerate():  # a prepared DataLoader calls this as each loop begins
             self._prepared = True
-            if self._loader._schedule.world_size > 1:
+            if self._loader.world_size > 1:
                 raise ArgumentError(f"Accelerate would split batches that are already this rank's share. {_UNPREPARED}")
             if self._loaded:
                 raise ArgumentError(f"Accelerate counts epochs from 0, and would undo the loaded state. {_UNPREPARED}")
@@ -105,17 +102,21 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
                 "weights of a mixture. Resume with those; a run with num_workers=0 may change them."
             )
 
+    def _is_in_a_loop_of_accelerate(self) -> bool:
+        accelerate = sys.modules.get("accelerate.state")
+        dataset = getattr(accelerate and accelerate.GradientState().active_dataloader, "dataset", None)
+        return dataset is self or getattr(dataset, "dataset", None) is self  # it wraps one to split its batches
+
     def _turn(self, worker: Any) -> list[Any]:
         """All that decides which steps are a worker's, beside its loader's state."""
-        schedule = self._loader._schedule
-        weights = schedule.blend.digest if isinstance(schedule, MixedSchedule) else None
-        return [worker.id, worker.num_workers, schedule.global_batch, weights]
+        schedule = self._loader.steps.schedule
+        return [worker.id, worker.num_workers, schedule.global_batch, schedule.weights_digest]
 
     def _catch_up(self, board: dict[str, Any], epoch: int) -> None:
         """Before `set_epoch`, move the loader to where the last loop of workers stopped, as far as that is known."""
         loader = self._loader
         loader.load_state_dict(board["start"])
-        if epoch != loader.epoch and not isinstance(loader._schedule, MixedSchedule):
+        if epoch != loader.epoch and not loader.steps.names:
             return
         if self._ran_to_the_end(board, f"its batches of epoch {epoch} come again"):
             loader.seek(len(loader))
@@ -128,7 +129,7 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
             board.clear()
             board.update(start=self._loader.state_dict(), epoch_named=self._named is not None)
 
-    def _join(self, worker: int, workers: int, seed: int) -> None:
+    def _join(self, worker: int, workers: int, seed: int) -> Iterator[Any]:
         """Move this worker's loader to its first step. The first worker to arrive decides where the loop starts."""
         loader = self._loader
         with self._board.open() as board:
@@ -138,15 +139,14 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
             if is_new:
                 if not self._resumed and "joined" in board:
                     self._next_epoch(board)
-                elif not self._resumed and not board.get("epoch_named") and not loader._steps_left():
+                elif not self._resumed and not board.get("epoch_named") and not loader.steps_left():
                     loader.set_epoch(loader.epoch + 1)
                 board.update(start=loader.state_dict(), loop=[workers, seed], joined=[], finished=[])
             board["joined"].append(worker)
-        loader.set_epoch(loader.epoch)  # so that the next line moves nothing
-        iter(loader)  # refuses a loader that was made before its process had a rank
-        loader._take_turns(0 if self._resumed else worker, workers)
+        loop = loader.take_turns(0 if self._resumed else worker, workers)
         self._resumed = False
         self._report(worker)
+        return loop
 
     def _next_epoch(self, board: dict[str, Any]) -> None:
         """Go on after a loop of workers, with the loader at its start."""
@@ -156,7 +156,7 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
 
     def _ran_to_the_end(self, board: dict[str, Any], consequence: str) -> bool:
         """Whether the last loop of workers finished its epoch. If not, nobody knows where it stopped, so warn."""
-        if self._loader._schedule.repeat:
+        if self._loader.steps.schedule.repeat:
             raise ArgumentError(_ENDLESS)
         if len(board["finished"]) >= board["loop"][0]:
             return True
@@ -168,15 +168,15 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
         )
         return False
 
-    def _work(self, worker: int) -> Iterator[Any]:
+    def _work(self, worker: int, loop: Iterator[Any]) -> Iterator[Any]:
         """Stop short of the loader's own move to the next epoch: other workers may have steps left in this one."""
-        while self._loader._steps_left():
-            batch = self._loader._next()
+        while self._loader.steps_left():
+            batch = next(loop)
             self._report(worker)
             yield batch
 
     def _report(self, worker: int) -> None:
-        if not self._loader._steps_left():
+        if not self._loader.steps_left():
             with self._board.open() as board:
                 if worker in board.get("joined", ()):
                     board["finished"].append(worker)

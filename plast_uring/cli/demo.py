@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dataset.dataset import Dataset
+from ..dataset import Dataset
 from ..deliver import cuda
 from ..engine.backend import uring_problem
 from ..errors import DataError
-from ..loader.loader import Loader
+from ..loader import Loader
 from ..prepare import pretokenize
 from ..tools.bench import data
 from ..tools.bench.job import BATCH_SIZE, SEQ_LEN

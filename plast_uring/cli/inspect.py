@@ -4,8 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from ..dataset.dataset import open_dataset
-from ..dataset.mixture import Mixture
+from ..dataset import Mixture, open_dataset
 from ..errors import ArgumentError, StateError, printable, trying_to
 from ..loader.samples import PACKINGS
 from ..tools.inspection import Inspector, terminal, wording

@@ -1,1 +1,7 @@
 """One stream of tokens over many shards, and mixtures of such streams."""
+
+from .dataset import Dataset, OnTheFly, open_dataset, source_of
+from .mixture import Mixture, Sources, sources_of
+from .source import Source
+
+__all__ = ["Dataset", "Mixture", "OnTheFly", "Source", "Sources", "open_dataset", "source_of", "sources_of"]

@@ -8,22 +8,22 @@ from numpy.typing import NDArray
 
 from ..errors import ArgumentError, DataError
 from ..formats import Boundaries, Shard
-from .dataset import Dataset
+from .source import Source
 
 BY_INDEX = -1
 _WINDOW = 2**18  # entries or tokens that a scan holds at a time
 
 
-def separator(dataset: Dataset) -> int:
+def separator(source: Source) -> int:
     """The id after which documents end, or BY_INDEX."""
-    if dataset.num_documents is not None:
+    if source.num_documents is not None:
         return BY_INDEX
-    if dataset._layout.eos is None:
+    if source.layout.eos is None:
         raise ArgumentError(
-            f"{dataset} does not record where documents end, which packing, masking and the boundary fields need. "
+            f"{source} does not record where documents end, which packing, masking and the boundary fields need. "
             "Pass eos=, the id that ends a document, to open_dataset."
         )
-    return dataset._layout.eos
+    return source.layout.eos
 
 
 def boundaries(shard: Shard) -> Boundaries:
@@ -41,43 +41,43 @@ def damaged(table: Boundaries) -> DataError:
     )
 
 
-def identity(dataset: Dataset) -> str:
+def identity(source: Source) -> str:
     """Changes with the documents, and reads none of the index. It may also change when they do not."""
-    shards = dataset._layout.shards
+    shards = source.layout.shards
     columns = np.stack([shards.files.table[:, 2], shards.documents, shards.index_times])
     remote = [shard.status.st_ctime_ns for shard in shards.unusual.values() if shard.is_remote]
-    return repr((dataset._fingerprint, separator(dataset), xxhash.xxh3_128_hexdigest(columns.tobytes()), *remote))
+    return repr((source.fingerprint, separator(source), xxhash.xxh3_128_hexdigest(columns.tobytes()), *remote))
 
 
-def ends(dataset: Dataset) -> Iterator[NDArray[np.int64]]:
+def ends(source: Source) -> Iterator[NDArray[np.int64]]:
     """The ends of all documents, in parts of bounded size. They never fall, but may repeat or be 0."""
-    eos, first, total = separator(dataset), dataset._first, dataset.num_tokens
+    eos, first, total = separator(source), source.first_token, source.num_tokens
     if eos == BY_INDEX:
-        for shard, start in zip(dataset._layout.shards, dataset._starts.tolist(), strict=False):
+        for shard, start in zip(source.layout.shards, source.shard_starts.tolist(), strict=False):
             if shard.tokens and first - shard.tokens < start < first + total:
                 for part in _ends_in(shard):
                     yield np.clip(part + (start - first), 0, total)
     else:
         for start in range(0, total, _WINDOW):
-            yield np.flatnonzero(dataset._read(start, min(start + _WINDOW, total)) == eos) + (start + 1)
+            yield np.flatnonzero(source.read_stored(start, min(start + _WINDOW, total)) == eos) + (start + 1)
     yield np.array([total], np.int64)
 
 
-def are_known(dataset: Dataset) -> bool:
-    return dataset.num_documents is not None or dataset._layout.eos is not None
+def are_known(source: Source) -> bool:
+    return source.num_documents is not None or source.layout.eos is not None
 
 
-def lengths(dataset: Dataset) -> Iterator[NDArray[np.int64]]:
+def lengths(source: Source) -> Iterator[NDArray[np.int64]]:
     """The length of every document, empty ones too, in parts of bounded size. No part is empty."""
-    if dataset.num_documents is None:
+    if source.num_documents is None:
         done = 0
-        for part in ends(dataset):
+        for part in ends(source):
             if len(part) and part[-1] > done:
                 yield np.diff(part, prepend=done)
                 done = int(part[-1])
         return
-    first, stop = dataset._first_document, dataset._first_document + dataset.num_documents
-    for shard in dataset._layout.shards:
+    first, stop = source.first_document, source.first_document + source.num_documents
+    for shard in source.layout.shards:
         assert shard.documents is not None
         if first < shard.documents.count and stop > 0:
             at = 0

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._gather import copy_ranges
+from ..engine import PAGE
 from ..files import parallel
 from ..files.access import read_exactly
 from ..files.cache import Cache
@@ -21,7 +22,10 @@ _PLAIN_GRID = Grid(2**17)
 
 
 class ExtentMap:
-    """Files are numbered as the shards are, and the blocks of all shards follow them."""
+    """The shards of one or more datasets, joined into one stream. Each dataset keeps its own width.
+
+    Files are numbered as the shards are, and the blocks of all shards follow them. Threads share it.
+    """
 
     def __init__(self, layouts: Sequence[Layout], cache: Cache | None, grids: Sequence[Grid] = ()) -> None:
         self._arguments = (layouts, cache, grids)
@@ -52,13 +56,21 @@ class ExtentMap:
     def __reduce__(self) -> tuple[Any, ...]:
         return ExtentMap, self._arguments
 
-    def known_files(self) -> NDArray[np.int64]:
-        """Each shard's size, inode and time of modification. The size is 0 if it is read through blocks."""
+    def files(self) -> tuple[Sequence[str], NDArray[np.int64], Any]:
+        """For an engine's `Files.from_columns`. A shard that is read through blocks has the size 0."""
         table = self.shards.files.table[:, :3].copy()
         table[[number for number, shard in self.shards.unusual.items() if shard.blocks or shard.is_remote], 0] = 0
-        return table
+        return self.shards.files.paths, table, () if self.blocks is None else self.blocks.series()
+
+    def require_room(self, lanes: int) -> None:
+        """Refuse a cache that cannot keep a block for each of the lanes that this process walks side by side."""
+        layouts, _, grids = self._arguments
+        parts = max((grid.parts for grid, own in zip(grids, layouts, strict=False) if own.is_remote), default=1)
+        if self.blocks is not None:
+            self.blocks.require(lanes * parts, f"one block for each of {lanes} lanes")
 
     def extents(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Spans are rows of (first token, tokens, byte in the slot)."""
         extents = locate(spans, self.starts, self.shards.offsets, self.widths, self._runs)
         return extents if self.blocks is None else into_blocks(extents, self.blocks.first_blocks, self.blocks.bounds)
 
@@ -76,6 +88,17 @@ class ExtentMap:
             run = within // tokens
             first, end, offset = run * tokens, (run + 1) * tokens, offset + run * stride
         return number, offset + (within - first) * int(self.widths[number]), end - within
+
+    def aligned_place(self, token: int) -> int:
+        """Where in a slot's first page a span from this token should begin, so that O_DIRECT needs no copy."""
+        shard, offset, _ = self.find(token)
+        return offset % PAGE - offset % int(self.widths[shard])
+
+    def viewable(self, token: int) -> int:
+        """How many tokens from this one lie together in a local file, so that an array can map them."""
+        shard, offset, tokens = self.find(token)
+        own = self.shards[shard]
+        return 0 if own.blocks or own.is_remote or offset % self.widths[shard] else tokens
 
     def read(self, start: int, stop: int, out: NDArray[np.uint8]) -> None:
         if start == stop:

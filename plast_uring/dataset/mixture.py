@@ -5,13 +5,24 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import arguments
+from ..config import Config
 from ..errors import ArgumentError, ArgumentTypeError
-from .dataset import Dataset, as_dataset
+from ..files.remote import StorageOptions
+from .dataset import Dataset, source_of
+from .source import Source
 
 _Weights = Mapping[str, float]
+
+
+class Sources(NamedTuple):
+    """What a loader draws its rows from. A lone dataset has no names and no phases."""
+
+    sources: list[Source]
+    names: list[str]
+    phases: list[tuple[int, list[Fraction]]]  # each with its first position, and a weight for each source
 
 
 class Mixture:
@@ -32,10 +43,10 @@ class Mixture:
             raise ArgumentTypeError("sources must map names to datasets, such as {'web': 'tokens/web'}")
         if not sources:
             raise ArgumentError("sources is empty. Name at least one dataset.")
-        self._names = list(sources)
-        self._phases = _phases(self._names, weights)
-        self._datasets = [as_dataset(data) for data in sources.values()]
-        by_vocabulary = {data._layout.vocabulary: name for name, data in zip(sources, self._datasets, strict=True)}
+        names = list(sources)
+        phases = _phases(names, weights)
+        self._inside = inside = Sources([source_of(data) for data in sources.values()], names, phases)
+        by_vocabulary = {source.layout.vocabulary: name for name, source in zip(names, inside.sources, strict=True)}
         by_vocabulary.pop(None, None)
         if len(by_vocabulary) > 1:
             one, other, *_ = by_vocabulary.values()
@@ -45,7 +56,12 @@ class Mixture:
             )
 
     def __repr__(self) -> str:
-        return f"<Mixture of {len(self._names)} source(s): {', '.join(map(repr, self._names))}>"
+        return f"<Mixture of {len(self._inside.names)} source(s): {', '.join(map(repr, self._inside.names))}>"
+
+
+def sources_of(data: Any, config: Config | None = None, storage_options: StorageOptions | None = None) -> Sources:
+    """The inside of a `Mixture`, of a `Dataset`, or of whatever `open_dataset` takes."""
+    return data._inside if isinstance(data, Mixture) else Sources([source_of(data, config, storage_options)], [], [])
 
 
 def _phases(names: list[str], weights: Any) -> list[tuple[int, list[Fraction]]]:

@@ -20,12 +20,12 @@ from .target import Fields, GpuMaker, Target
 
 class _GpuBatches(Batches):
     def __init__(self, output: Output, target: Target, make: Fields) -> None:
-        self._names = output.fields
+        self._output = output
         self._target = target
         self._make = make
 
-    def fields(self, step: int) -> list[Any]:
-        return self._target.from_gpu(self._make(step), self._names)
+    def batch(self, step: int) -> Any:
+        return self._output.arrange(self._target.from_gpu(self._make(step), self._output.fields))
 
 
 class GpuDelivery(Delivery):

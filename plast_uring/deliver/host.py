@@ -13,8 +13,8 @@ _CHECKED_BYTES = 2**18  # of views at a time. They should fit a core's second ca
 class Batches:
     """The steps of one chunk, good until its slot is given back."""
 
-    def fields(self, step: int) -> list[Any]:
-        """In the order of `output.fields`. The consumer calls this, for one step after another."""
+    def batch(self, step: int) -> Any:
+        """The consumer calls this, for one step after another."""
         raise NotImplementedError
 
     def make_ahead(self, count: int) -> int:
@@ -37,7 +37,11 @@ class HostBatches(Batches):
         self._made_until = 0  # the reading thread's
         self._ready: dict[int, list[Any]] = {}
 
+    def batch(self, step: int) -> Any:
+        return self._output.arrange(self.fields(step))
+
     def fields(self, step: int) -> list[Any]:
+        """In the order of `output.fields`."""
         self._next_step = step + 1
         if (fields := self._ready.pop(step, None)) is None:  # never wait for the other thread
             if not (made := self._writer.make(self._output.pattern_table, self._output.dtype, step, 1)):
@@ -85,19 +89,20 @@ class Views(HostBatches):
     def __init__(self, output: Output, target: Target, rows: Rows) -> None:
         super().__init__(output, target, rows)
         shifts = [int(pattern.content == Content.NEXT_TOKENS) for pattern in output.patterns.values()]
-        self._planes = [rows.tokens[:, :, shift : shift + output.seq_len] for shift in shifts]
+        self._views = [rows.tokens[:, :, shift : shift + output.seq_len] for shift in shifts]
+        self._only_view = self._views[0] if output.form == "tokens" else None
         self._checked_together = max(1, _CHECKED_BYTES // rows.tokens[0].nbytes)
         self._good_until = 0
 
-    def fields(self, step: int) -> list[Any]:
+    def batch(self, step: int) -> Any:
         if step >= self._good_until:
             self._good_until = self._writer.good_steps(step, self._checked_together)
             if step == self._good_until:
                 raise self._bad_id(step)
-        fields = []
-        for plane in self._planes:  # a comprehension would cost a frame
-            fields.append(plane[step])
-        return self._with_others(step, fields) if self._has_others else fields
+        if self._only_view is not None:
+            return self._only_view[step]
+        fields = [view[step] for view in self._views]
+        return self._output.arrange(self._with_others(step, fields) if self._has_others else fields)
 
     def make_ahead(self, count: int) -> int:
         return 0

@@ -73,6 +73,10 @@ class Output:
         return self.seq_len + ("targets" in self.fields)
 
     @property
+    def row_bytes(self) -> int:
+        return self.row_tokens * self.stored_dtype.itemsize
+
+    @property
     def has_offsets(self) -> bool:
         return self._has(OFFSET_FIELDS)
 

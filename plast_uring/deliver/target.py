@@ -32,9 +32,14 @@ class Target:
     """NumPy itself, and the base for the other frameworks, each of which has a module `to_NAME` with a `find`."""
 
     gpu: int | None = None  # the CUDA device that the ring is copied to
-    share: tuple[int, int] | None = None  # the rank and the world size, where the device settles them
+    sharded_rank: tuple[int, int] | None = None  # the rank and the world size, where the device settles them
     default_dtype: np.dtype[Any] = np.dtype(np.int64)
     id_dtype: np.dtype[Any] = np.dtype(np.int64)  # the widest type that the framework keeps
+
+    @property
+    def takes_views(self) -> bool:
+        """Of a read-only mapping. torch would let one be written, and JAX refuses it."""
+        return type(self) is Target
 
     def check_shape(self, batch_size: int, seq_len: int) -> None:
         """Refuse batches that cannot be put on the device."""

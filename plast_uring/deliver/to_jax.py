@@ -86,7 +86,7 @@ class _Sharded(_Jax):
         super().__init__(min(sharding.addressable_devices, key=lambda device: device.id), None)
         self._by_dimensions = {2: sharding, 1: NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1]))}
         if not sharding.is_fully_addressable:
-            self.share = _share(self._by_dimensions[1])
+            self.sharded_rank = _rank_in(self._by_dimensions[1])
 
     def check_shape(self, batch_size: int, seq_len: int) -> None:
         shape = self._global_shape((batch_size, seq_len))
@@ -110,23 +110,23 @@ class _Sharded(_Jax):
 
     def _spread(self, field: Any) -> Any:
         sharding = self._by_dimensions[field.ndim]
-        if self.share is None:
+        if self.sharded_rank is None:
             return jax.device_put(field, sharding)
         return jax.make_array_from_process_local_data(sharding, field, self._global_shape(field.shape))
 
     def _global_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (shape[0] * (self.share[1] if self.share else 1), *shape[1:])
+        return (shape[0] * (self.sharded_rank[1] if self.sharded_rank else 1), *shape[1:])
 
 
-def _share(rows: NamedSharding) -> tuple[int, int]:
+def _rank_in(rows: NamedSharding) -> tuple[int, int]:
     """The data-parallel rank and world size. Processes whose devices hold the same rows have the same rank."""
     held: dict[int, set[int]] = {}
     for device, (part,) in rows.devices_indices_map((math.prod(rows.mesh.axis_sizes),)).items():
         held.setdefault(device.process_index, set()).add(part.start or 0)
-    shares = sorted({tuple(sorted(starts)) for starts in held.values()})
-    if len(set(map(len, shares))) > 1 or len(set().union(*shares)) < sum(map(len, shares)):
+    row_sets = sorted({tuple(sorted(starts)) for starts in held.values()})
+    if len(set(map(len, row_sets))) > 1 or len(set().union(*row_sets)) < sum(map(len, row_sets)):
         raise ArgumentError(
             f"{rows} gives the processes unequal or partly overlapping rows. Build the mesh so that two processes "
             "hold either the same rows or none in common."
         )
-    return shares.index(tuple(sorted(held[jax.process_index()]))), len(shares)
+    return row_sets.index(tuple(sorted(held[jax.process_index()]))), len(row_sets)

@@ -49,7 +49,6 @@ cdef class Engine:
     cdef int pid
     cdef list held
     cdef object counters
-    cdef public object companion  # whatever works for this engine alone. It is closed with it
 
     cdef int attach(self, Descriptors descriptors, counters, int64_t max_read) except -1
     cdef int ensure_usable(self) except -1

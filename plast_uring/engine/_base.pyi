@@ -1,10 +1,7 @@
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 class Engine:
-    companion: Any
     @property
     def interrupted(self) -> bool: ...
     def submit(self, extents: NDArray[np.int64], slot: NDArray[np.uint8]) -> None: ...

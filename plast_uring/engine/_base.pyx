@@ -104,9 +104,6 @@ cdef class Engine:
             with nogil:
                 self.descriptors.close()
             self.held.clear()
-            if self.companion is not None:
-                self.companion.close()
-                self.companion = None
 
     cdef void run(self, Job *job) noexcept nogil:
         """The backend's part: return once the job has finished or failed, or `interrupted` is set."""

@@ -68,7 +68,6 @@ class Backend:
     def __init__(self, files: Files, config: Config, *, prefer_mmap: bool) -> None:
         self._files = files
         self._config = config
-        self.ring_size = config.ring_size
         self.name = "mmap" if config.backend == "mmap" or (config.backend == "auto" and prefer_mmap) else "uring"
         # Past half of the memory, cached pages are pushed out before their next use, and push out the program's.
         self._direct = files.total_bytes > machine.memory_limit() // 2 if config.direct == "auto" else config.direct

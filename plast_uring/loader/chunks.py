@@ -7,12 +7,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dataset.storage import Storage
+from ..dataset.block_sizes import grid_for
+from ..dataset.blocks.feeder import Feeder
+from ..dataset.extents import ExtentMap
 from ..deliver import Delivery, IdCheck, Output, Rows, Writer, settle
-from ..engine import Engine, MmapEngine
+from ..engine import Backend, Counters, Engine, Files, MmapEngine, Ring
 from ..errors import ArgumentError, PlastError
+from ..files.cache import Cache
 from ..order import Cursor, Schedule
-from .samples import Samples
+from .steps import Steps
 
 
 @dataclass
@@ -26,7 +29,7 @@ class Chunk:
     error: PlastError | None = None  # what is wrong with the step after those
 
     def check_segments(self, output: Output) -> None:
-        if (limit := output.max_segments) is None or not output.has_offsets:
+        if (limit := output.segment_limit) is None:
             return
         counts = Writer(self.rows, output.seq_len).counts()
         for step in range(self.good_steps):
@@ -48,58 +51,77 @@ class _Run(NamedTuple):
     steps: int
 
 
-class Reader:
-    """Each thread that reads takes a copy from `for_one_thread`."""
+class ChunkReader:
+    """The loader keeps one that has no engine, and so can be pickled. Each thread that reads `open`s a copy."""
 
-    def __init__(self, samples: Samples, storage: Storage, output: Output, *, views: bool) -> None:
-        self._samples = samples
-        self._storage = storage
+    _engine: Engine | Feeder
+
+    def __init__(self, steps: Steps) -> None:
+        sources, schedule, output, settings = steps.samples.sources, steps.schedule, steps.output, steps.settings
+        self._samples = steps.samples
         self._output = output
-        self.makes_views = views
-        self.fetches = any(dataset._layout.is_remote for dataset in samples.datasets)
-        self.row_bytes = samples.row_bytes
-        self.num_files = len(storage.files.paths)
-        largest = int(np.iinfo(output.dtype).max)
-        self._widths = np.array([dataset.dtype.itemsize for dataset in samples.datasets], np.int64)
-        self._highest = np.array([min(dataset._highest_id, largest) for dataset in samples.datasets], np.uint64)
+        self._config = config = settings.config
+        self.row_bytes = output.row_bytes
+        self.fetches = any(source.layout.is_remote for source in sources)
+        self._widths = np.array([source.dtype.itemsize for source in sources], np.int64)
+        self._highest = np.array([min(s.highest_id, int(np.iinfo(output.dtype).max)) for s in sources], np.uint64)
+        grids = [grid_for(source, schedule, output.seq_len, output.row_tokens, config) for source in sources]
+        cache = Cache(config.cache_dir, config.cache_size)
+        self._extents = ExtentMap([source.layout for source in sources], cache, grids)
+        if schedule.shuffle == "block":
+            self._extents.require_room(min(schedule.lanes, schedule.batch_size))
+        self.files = Files.from_columns(*self._extents.files())
+        views = not settings.copy and not schedule.shuffle and not steps.names and sources[0].layout.in_place
+        views &= output.dtype == output.stored_dtype and not output.needs_documents and settings.target.takes_views
+        self.backend = Backend(self.files, config, prefer_mmap=views)
+        self.makes_views = views and self.backend.name == "mmap"
 
-    def for_one_thread(self, among: int = 1) -> Self:
-        own = copy.copy(self)
+    def open(self, ring: Ring, counters: Counters, *, in_order: bool, among: int = 1) -> Self:
+        """A copy with an engine, for the calling thread. It is one `among` so many."""
+        own, blocks = copy.copy(self), self._extents.blocks
         own._samples = self._samples.for_one_thread(among)
+        engine = self.backend.open(ring, counters, in_order=in_order)
+        own._engine = engine if blocks is None else Feeder(engine, blocks, self._config)
         return own
 
-    def share_open_files(self, readers: int) -> None:
-        self._storage.files.readers[0] = readers
+    def interrupt(self) -> None:
+        self._engine.interrupt()
 
-    def steps_in_chunk(self, engine: Engine, schedule: Schedule, cursor: Cursor, steps: int) -> int:
+    def close(self) -> None:
+        self._engine.close()
+
+    def share_open_files(self, readers: int) -> None:
+        self.files.readers[0] = readers
+
+    def steps_in_chunk(self, schedule: Schedule, cursor: Cursor, steps: int) -> int:
         """How many of the steps `start` can take. One that crosses the end of a shard or of the data is no view."""
-        if self.makes_views and isinstance(engine, MmapEngine):
+        if self.makes_views:
             return max(1, min(steps, self._viewable(schedule, cursor).steps))
         return steps
 
-    def start(self, engine: Engine, schedule: Schedule, cursor: Cursor, steps: int, slot: NDArray[np.uint8]) -> Chunk:
+    def start(self, schedule: Schedule, cursor: Cursor, steps: int, slot: NDArray[np.uint8]) -> Chunk:
         """Ask the engine for steps. Its chunks must be finished in the order they were started."""
-        if self.makes_views and isinstance(engine, MmapEngine):
+        if self.makes_views:
             run = self._viewable(schedule, cursor)
             if steps <= run.steps:
-                return self._view(engine, run._replace(steps=steps), *schedule.draw(cursor, steps), slot)
+                return self._view(run._replace(steps=steps), *schedule.draw(cursor, steps), slot)
         source_ids, sample_ids = schedule.draw(cursor, steps)
         spans, filled, segments = self._samples.place(source_ids, sample_ids)
         skipped, row_stride = 0, self._output.row_tokens
         if schedule.in_order and segments is None and cursor.position + sample_ids.size <= schedule.num_samples:
             # One span, placed as it lies in the pages of its file, so that even O_DIRECT reads it with no copy.
             start, stop = int(spans[0, 0]), int(spans[-1, 0] + spans[-1, 1])
-            skipped, row_stride = self._storage.best_place(start), self._output.seq_len
+            skipped, row_stride = self._extents.aligned_place(start), self._output.seq_len
             spans = np.array([[start, stop - start, skipped]], np.int64)
-        self._storage.submit(engine, spans, slot)
+        self._engine.submit(self._extents.extents(spans), slot)
         tokens = self._tokens(slot[skipped:], sample_ids, schedule.batch_size * row_stride, row_stride)
         return Chunk(Rows(tokens, sample_ids, source_ids, segments), filled, slot)
 
-    def finish(self, engine: Engine, chunk: Chunk, delivery: Delivery) -> bool:
+    def finish(self, chunk: Chunk, delivery: Delivery) -> bool:
         """Wait for the rows, find their documents, and see to their ids. Returns False if interrupted."""
         rows = chunk.rows
         if not rows.is_view:
-            if not self._storage.wait(engine):
+            if not self._engine.wait():
                 return False
             settle(rows.tokens, rows.source_ids, chunk.filled, self._widths)
         chunk.good_steps = len(rows.tokens)
@@ -121,9 +143,9 @@ class Reader:
         source, stored = int(rows.source_ids[step, row]), rows.tokens[step, row, column]
         spans = self._samples.for_one_thread().place(rows.source_ids[one].copy(), rows.sample_ids[one].copy()).spans
         token = np.concatenate([np.arange(start, start + length) for start, length, _ in spans])[column]
-        dataset = self._samples.datasets[source]
-        value = int(stored.astype(dataset.dtype))
-        return dataset._bad_token(int(token - self._samples.first_tokens[source]), value, self._output.dtype)
+        own = self._samples.sources[source]
+        value = int(stored.astype(own.dtype))
+        return own.bad_token(int(token - self._samples.first_tokens[source]), value, self._output.dtype)
 
     def _viewable(self, schedule: Schedule, cursor: Cursor) -> _Run:
         """The steps from the cursor on that lie wholly in one shard. There may be none."""
@@ -134,22 +156,24 @@ class Reader:
         step_tokens = schedule.stride * seq_len
         steps = (schedule.num_samples - first_sample - batch_size) // schedule.stride + 1
         if steps > 0:
-            steps = min(steps, (self._storage.viewable(start) - batch_tokens) // step_tokens + 1)
+            steps = min(steps, (self._extents.viewable(start) - batch_tokens) // step_tokens + 1)
         return _Run(start, batch_tokens, step_tokens, steps)
 
     def _view(
         self,
-        engine: MmapEngine,
         run: _Run,
         source_ids: NDArray[np.int64],
         sample_ids: NDArray[np.int64],
         slot: NDArray[np.uint8],
     ) -> Chunk:
-        tokens = self._tokens(self._storage.view(engine, *run), sample_ids, run.step_tokens, self._output.seq_len)
+        assert isinstance(self._engine, MmapEngine)
+        (shard, offset, _), width = self._extents.find(run.start), self._output.stored_dtype.itemsize
+        mapped = self._engine.view(shard, offset, run.batch_tokens * width, run.step_tokens * width, run.steps)
+        tokens = self._tokens(mapped, sample_ids, run.step_tokens, self._output.seq_len)
         rows = Rows(tokens, sample_ids, source_ids, is_view=True)
         return Chunk(rows, np.full(sample_ids.size, self._output.row_tokens, np.int32), slot)
 
     def _tokens(self, memory: NDArray[np.uint8], ids: NDArray[np.int64], step_stride: int, row_stride: int) -> Any:
-        dtype = self._samples.dtype
+        dtype = self._output.stored_dtype
         strides = (step_stride * dtype.itemsize, row_stride * dtype.itemsize, dtype.itemsize)
         return np.ndarray((*ids.shape, self._output.row_tokens), dtype, memory, 0, strides)

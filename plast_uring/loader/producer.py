@@ -1,43 +1,109 @@
-"""What a loader holds in one process: the ring, the way to the device, and the threads that fill them."""
+"""What makes a loader's batches. `shards.py` has the producer for token shards, and `stream/` the one for text."""
 
-import errno
 import threading
+import time
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
 
-from ..deliver import Batches, Delivery, GpuDelivery, Output, Target, table_bytes
-from ..engine import Backend, Counters, Ring
-from ..order import Cursor, Schedule
-from .chunks import Reader
-from .read_ahead import Prefetch, ReadAhead
+from ..deliver import Batches, Delivery, Output, try_gpu
+from ..engine import Ring
+from . import memory
+from .chunks import Chunk
+from .read_ahead import ReadAhead
+from .settings import Settings
 
-_AHEAD_STEPS = 16
-_AHEAD_BYTES = 16 * 2**20
+Position = TypeVar("Position")
 _CLOSE_TIMEOUT_S = 5.0  # past this a hung disk keeps its thread and the ring, and the program goes on
+_SLOW_STEP_S = 0.001  # a consumer that is faster than this makes its batches sooner than it could be handed them
 
 
-class BasePipeline:
-    """Allocates once, at the first batch. It holds no reference to its loader, whose end closes it."""
+class _InHand(Generic[Position]):
+    """The chunk whose steps are being handed out. It is one object, so any thread can tell the position from it."""
 
-    def __init__(self, output: Output, target: Target, ring_size: int, row_bytes: int, readers: int | str = 1) -> None:
-        self._output = output
-        self._target = target
+    __slots__ = ("batches", "start", "steps", "taken")
+
+    def __init__(self, start: Position, batches: Batches | None = None, steps: int = 0) -> None:
+        self.start = start
+        self.batches = batches or Batches()
+        self.steps = steps
+        self.taken = 0
+
+
+class Producer(Generic[Position]):
+    """Keeps the position, the ring and the threads that read ahead. A subclass says how chunks are read.
+
+    The loader calls it under its lock. It holds no reference to the loader, whose end closes it. A copy of it has the
+    same position, and starts with no ring and no threads.
+    """
+
+    def __init__(self, settings: Settings, output: Output, start: Position, ring_size: int, readers: int | str) -> None:
+        if settings.target.gpu is not None:
+            try_gpu(output, settings.target)
+        self.settings = settings
+        self.output = output
         self._ring_size = ring_size
-        self._row_bytes = row_bytes
         self._readers = readers
+        self._hand = _InHand(start)
+        self._earlier_batches = 0  # than those of the chunk in hand
+        self._waited_s = 0.0
+        self._steps_ahead = memory.steps_made_ahead(output, settings.target, settings.batch_size)
+        self._slow_steps = 0
+        self._last_taken = 0.0
         self._memory: tuple[Delivery, Ring] | None = None
-        self._prefetch: ReadAhead | None = None
+        self._read_ahead: ReadAhead | None = None
         self._ended = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        counts = {"_hand": _InHand(self.position), "_earlier_batches": self.handed_out}
+        return vars(self) | counts | {"_memory": None, "_read_ahead": None, "_ended": False}
+
+    @property
+    def position(self) -> Position:
+        """After the batches that were handed out."""
+        hand = self._hand
+        return self._advance(hand.start, hand.taken) if hand.steps else hand.start
+
+    @property
+    def handed_out(self) -> int:
+        return self._earlier_batches + self._hand.taken
+
+    def take(self) -> Any:
+        """The next batch of this epoch, or None at its end. After an error the position is where it was."""
+        hand = self._hand
+        try:
+            if hand.taken == hand.steps:
+                if not self._next_chunk():
+                    return None
+                hand = self._hand
+            if self._steps_ahead:
+                self._plan_ahead()
+            batch = hand.batches.batch(hand.taken)
+            hand.taken += 1
+        except BaseException:
+            self.move(self.position)  # so another try reads this step again
+            raise
+        return batch
+
+    def move(self, position: Position) -> None:
+        """Go to a position, and discard what was read ahead."""
+        self.stop()
+        self._hold(position)
+
+    def stats(self) -> dict[str, Any]:
+        return {"backend": self.backend, "batches": self.handed_out, "wait_seconds": self._waited_s}
+
     def stop(self) -> None:
-        """Discard what was read ahead. Safe from any thread."""
-        if (prefetch := self._prefetch) is not None:
-            prefetch.stop()
+        """Tell the threads to end. Safe from any thread."""
+        if (read_ahead := self._read_ahead) is not None:
+            read_ahead.stop()
 
     def close(self) -> None:
-        prefetch, memory = self._prefetch, self._memory
-        self._prefetch = self._memory = None
-        # If the thread lives on, it holds the delivery, which is released when the thread lets go of it.
-        if memory is not None and (prefetch is None or prefetch.join(_CLOSE_TIMEOUT_S)):
-            memory[0].close()
+        read_ahead, held = self._read_ahead, self._memory
+        self._read_ahead = self._memory = None
+        self._hold(self.position)
+        # If a thread lives on, it holds the delivery, which is released when the thread lets go of it.
+        if held is not None and (read_ahead is None or read_ahead.join(_CLOSE_TIMEOUT_S)):
+            held[0].close()
 
     def end(self) -> None:
         """The loader is gone or, if it is still used after this, the program is exiting."""
@@ -49,81 +115,77 @@ class BasePipeline:
         if self._ended and threading.current_thread().daemon:
             raise SystemExit
 
-    def _idle_memory(self, schedule: Schedule) -> tuple[Delivery, Ring]:
-        """For a new thread, once the last one has ended."""
-        self.dismiss_daemon()
-        if self._prefetch is not None:
-            self._prefetch.join()
-        self._memory = self._memory or self._allocate(schedule)
-        return self._memory
+    def _hold(self, start: Position, batches: Batches | None = None, steps: int = 0) -> None:
+        self._earlier_batches, self._hand = self.handed_out, _InHand(start, batches, steps)
 
-    def _steps_ahead(self, schedule: Schedule) -> int:
-        """How many batches may be made on the host before they are asked for."""
-        output = self._output
-        batch_bytes = max(1, len(output.patterns)) * schedule.batch_size * output.seq_len * output.dtype.itemsize
-        return 0 if self._target.gpu is not None else min(_AHEAD_STEPS, max(1, _AHEAD_BYTES // batch_bytes))
-
-    def _allocate(self, schedule: Schedule) -> tuple[Delivery, Ring]:
-        batch_bytes, size = schedule.batch_size * self._row_bytes, self._ring_size
-        if self._target.gpu is None:
-            delivery = Delivery(self._output, self._target)
-        else:
-            delivery = GpuDelivery(self._output, self._target, schedule.batch_size)
-            # The tables come on top, so that as many tokens are read ahead. Little of their room is ever used.
-            table = table_bytes(self._output, schedule.batch_size)
-            size, batch_bytes = size + size * min(table, 2 * batch_bytes) // batch_bytes, batch_bytes + table
-        readers = self._readers if isinstance(self._readers, int) else 1  # those of "auto" make do with the ring
-        return delivery, Ring(size, batch_bytes, delivery.allocate, readers)
-
-
-class Pipeline(BasePipeline):
-    """For token shards."""
-
-    _prefetch: Prefetch | None
-
-    def __init__(
-        self,
-        reader: Reader,
-        backend: Backend,
-        counters: list[Counters],
-        output: Output,
-        target: Target,
-        readers: int | str,
-    ) -> None:
-        super().__init__(output, target, backend.ring_size, reader.row_bytes, readers)
-        self._reader = reader
-        self._backend = backend
-        self._counters = counters
-
-    def take(self, schedule: Schedule, cursor: Cursor) -> tuple[Batches, int, float]:
-        """The next step, as `Prefetch.take` gives it. After `stop`, reading starts again at the cursor."""
-        if self._prefetch is None or self._prefetch.stopped or self._prefetch.only_epoch not in (None, cursor.epoch):
-            delivery, ring = self._idle_memory(schedule)
-            ahead = self._steps_ahead(schedule)
-            self._prefetch = Prefetch(
-                self._reader, self._backend, ring, delivery, self._counters, schedule, cursor, ahead, self._readers
+    def _next_chunk(self) -> bool:
+        """Returns False at the end of an epoch."""
+        position = self.position
+        self._hold(position)
+        if self._read_ahead is None or self._read_ahead.stopped:
+            self.dismiss_daemon()
+            if self._read_ahead is not None:
+                self._read_ahead.join()
+            batch_size, target = self.settings.batch_size, self.settings.target
+            self._memory = self._memory or memory.allocate(
+                self._ring_size, self.output, target, batch_size, self._readers
             )
-        try:
-            return self._prefetch.take()
-        except OSError as error:
-            if error.errno not in (errno.EMFILE, errno.ENFILE) or not self._prefetch.had_several_readers:
-                raise
-        self._readers = 1  # they took the last descriptors from one another, and one alone makes do with fewer
-        self.stop()
-        return self.take(schedule, cursor)
+            self._read_ahead = self._start_reading(*self._memory, position)
+        started = time.perf_counter()
+        chunk, batches = self._read_ahead.take()
+        self._last_taken += (waited := time.perf_counter() - started)  # a wait is no slow step
+        self._waited_s += waited
+        self._hold(self._start_of(chunk, position), batches, chunk.good_steps)
+        return True
 
-    def one_step(self, schedule: Schedule, cursor: Cursor, counters: Counters) -> list[object]:
-        """The fields of a step, read in the calling thread and through a ring of its own."""
-        delivery = Delivery(self._output, self._target)
-        batch_bytes = schedule.batch_size * self._reader.row_bytes
-        ring = Ring(min(self._backend.ring_size, 8 * batch_bytes), batch_bytes, delivery.allocate)
-        engine = self._backend.open(ring, counters, in_order=False)
-        try:
-            reader = self._reader.for_one_thread()
-            chunk = reader.start(engine, schedule, cursor, 1, ring.slots(1)[1][0])
-            reader.finish(engine, chunk, delivery)
-        finally:
-            engine.close()
-        if chunk.error is not None:
-            raise chunk.error
-        return delivery.send(chunk.slot, chunk.rows).fields(0)
+    def _plan_ahead(self) -> None:
+        """While the consumer takes its time, the threads make its batches for it."""
+        if time.perf_counter() - self._last_taken > _SLOW_STEP_S:
+            self._slow_steps += 1
+            if self._slow_steps > self._steps_ahead // 2 and self._read_ahead is not None:
+                self._slow_steps = 0
+                self._read_ahead.make_ahead(self._steps_ahead)
+        self._last_taken = time.perf_counter()
+
+    # A subclass gives what follows.
+
+    def _start_reading(self, delivery: Delivery, ring: Ring, position: Position) -> ReadAhead:
+        raise NotImplementedError
+
+    def _start_of(self, chunk: Chunk, position: Position) -> Position:
+        """What `_advance` needs to count on through a chunk that begins at this position."""
+        return position
+
+    def _advance(self, start: Position, steps: int) -> Position:
+        raise NotImplementedError
+
+    def begin_loop(self) -> None:
+        """A `for` loop begins."""
+
+    # These stand behind `Loader`'s members of the same names.
+
+    @property
+    def backend(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def epoch(self) -> int:
+        raise NotImplementedError
+
+    def steps_per_epoch(self) -> int:
+        raise NotImplementedError
+
+    def seek(self, step: int) -> None:
+        raise NotImplementedError
+
+    def batch_at(self, step: int) -> Any:
+        raise NotImplementedError
+
+    def set_epoch(self, epoch: int) -> None:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        raise NotImplementedError

@@ -1,16 +1,19 @@
-"""From a loader's arguments to what its batches are made of."""
+"""A loader's arguments, checked once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from .. import arguments
-from ..dataset.dataset import Dataset
-from ..deliver import Output, Target, try_gpu
+from ..config import Config, resolve
+from ..deliver import Output, Target, find_target
 from ..errors import ArgumentError
-from .samples import common_dtype
+from ..files.remote import StorageOptions
+from ..order import Schedule
+from . import ranks
+from .samples import PACKINGS, common_dtype
 
 
 class Ids(NamedTuple):
@@ -21,59 +24,118 @@ class Ids(NamedTuple):
     highest: int | None
     eos: int | None
 
+
+@dataclass(frozen=True)
+class Settings:
+    """Named as in `Loader`. Those that are None here are left to the data."""
+
+    seq_len: int
+    batch_size: int
+    output: Any
+    shuffle: bool | str
+    seed: int
+    rank: int
+    world_size: int
+    rank_was_found: bool  # and not given, so it may have been found too early
+    repeat: bool
+    drop_last: bool
+    packing: str
+    mask_boundaries: bool | None
+    pad_id: int | None
+    max_segments: int | None
+    target: Target  # from `framework` and `device`
+    dtype: Any
+    copy: bool
+    config: Config  # with `backend`
+    storage_options: StorageOptions | None
+    block_samples: int | None
+    lanes: int | None
+
     @classmethod
-    def of(cls, dataset: Dataset) -> Self:
-        return cls(str(dataset), dataset.dtype, dataset._layout.highest_id, dataset._layout.eos)
+    def check(cls, given: Mapping[str, Any]) -> Self:
+        """`given` has every keyword of `Loader`."""
 
+        def optional(check: Any, name: str, *limits: int) -> Any:
+            return None if given[name] is None else check(name, given[name], *limits)
 
-def choose_output(
-    sources: Sequence[Ids],
-    target: Target,
-    shape: tuple[int, int],
-    *,
-    output: Any,
-    packed: bool,
-    dtype: DTypeLike | None,
-    mask_boundaries: bool | None,
-    pad_id: int | None,
-    max_segments: int | None,
-) -> Output:
-    batch_size, seq_len = shape
-    dtype = _dtype(sources, dtype, target)
-    chosen = Output(
-        *Output.parse(output),
-        seq_len,
-        stored_dtype=common_dtype(source.dtype for source in sources),
-        dtype=dtype,
-        id_dtype=target.id_dtype,
-        pad_id=_pad_id(sources, pad_id, dtype),
-        packed=packed,
-        mask_boundaries=None if mask_boundaries is None else arguments.boolean("mask_boundaries", mask_boundaries),
-        max_segments=None if max_segments is None else arguments.integer("max_segments", max_segments, 1, 2**31),
-    )
-    chosen.check(batch_size)
-    if chosen.has_offsets and target.share is not None:
-        raise ArgumentError("cu_seqlens and max_seqlen cannot span the processes of a sharding. Use 'segment_ids'.")
-    if target.gpu is not None:
-        try_gpu(chosen, target)
-    return chosen
+        seq_len = arguments.integer("seq_len", given["seq_len"], 1)
+        batch_size = arguments.integer("batch_size", given["batch_size"], 1, 2**31)
+        if not isinstance(given["shuffle"], bool):
+            arguments.choice("shuffle (if not True or False)", given["shuffle"], ("full", "block"))
+        target = find_target(given["framework"], given["device"])
+        target.check_shape(batch_size, seq_len)
+        rank, world_size = ranks.find_rank(given["rank"], given["world_size"], target.sharded_rank)
+        return cls(
+            seq_len=seq_len,
+            batch_size=batch_size,
+            output=given["output"],
+            shuffle=given["shuffle"],
+            seed=arguments.integer("seed", given["seed"], 0, 2**64 - 1),
+            rank=rank,
+            world_size=world_size,
+            rank_was_found=given["rank"] is None and given["world_size"] is None and target.sharded_rank is None,
+            repeat=arguments.boolean("repeat", given["repeat"]),
+            drop_last=arguments.boolean("drop_last", given["drop_last"]),
+            packing=arguments.choice("packing", given["packing"], PACKINGS),
+            mask_boundaries=optional(arguments.boolean, "mask_boundaries"),
+            pad_id=given["pad_id"],
+            max_segments=optional(arguments.integer, "max_segments", 1, 2**31),
+            target=target,
+            dtype=given["dtype"],
+            copy=arguments.boolean("copy", given["copy"]),
+            config=resolve(given["config"], given["backend"]),
+            storage_options=given["storage_options"],
+            block_samples=optional(arguments.integer, "block_samples", 1),
+            lanes=optional(arguments.integer, "lanes", 1),
+        )
 
+    def schedule(self, num_samples: int, shuffle: str | bool, block_samples: int, *, repeat: bool) -> Schedule:
+        """The order, once the data has settled what is passed here."""
+        return Schedule(
+            num_samples=num_samples,
+            batch_size=self.batch_size,
+            rank=self.rank,
+            world_size=self.world_size,
+            shuffle=shuffle,
+            seed=self.seed,
+            block_samples=block_samples,
+            lanes=self.lanes or self.batch_size * self.world_size,
+            repeat=repeat,
+            drop_last=self.drop_last,
+        )
 
-def _dtype(sources: Sequence[Ids], dtype: DTypeLike | None, target: Target) -> np.dtype[Any]:
-    if isinstance(dtype, str) and dtype == "stored":
-        dtype = common_dtype(source.dtype for source in sources)
-    if type(dtype).__module__ == "torch":
-        dtype = str(dtype).removeprefix("torch.")
-    dtype = arguments.integer_dtype("dtype (if not 'stored')", target.default_dtype if dtype is None else dtype)
-    if dtype.itemsize > target.id_dtype.itemsize:
-        raise ArgumentError(f"JAX would narrow {dtype} to 32 bits. Pass dtype='int32', or set jax_enable_x64.")
-    for source in sources:
-        if (highest := source.highest or 0) > np.iinfo(dtype).max:
-            raise ArgumentError(f"dtype {dtype} cannot hold the ids of {source.name}, up to {highest}. Use int32.")
-    return dtype
+    def output_for(self, sources: Sequence[Ids]) -> Output:
+        """What batches of such tokens are made of."""
+        stored_dtype = common_dtype(source.dtype for source in sources)
+        dtype = self._dtype_for(sources, stored_dtype)
+        eos = min((source.eos for source in sources if source.eos is not None), default=0)
+        highest = min(int(np.iinfo(dtype).max), arguments.MAX_INT)
+        output = Output(
+            *Output.parse(self.output),
+            self.seq_len,
+            stored_dtype=stored_dtype,
+            dtype=dtype,
+            id_dtype=self.target.id_dtype,
+            pad_id=arguments.integer("pad_id", eos if self.pad_id is None else self.pad_id, 0, highest),
+            packed=self.packing != "concat",
+            mask_boundaries=self.mask_boundaries,
+            max_segments=self.max_segments,
+        )
+        output.check(self.batch_size)
+        if output.has_offsets and self.target.sharded_rank is not None:
+            raise ArgumentError("cu_seqlens and max_seqlen cannot span the processes of a sharding. Use 'segment_ids'.")
+        return output
 
-
-def _pad_id(sources: Sequence[Ids], pad_id: int | None, dtype: np.dtype[Any]) -> int:
-    if pad_id is None:
-        pad_id = min((source.eos for source in sources if source.eos is not None), default=0)
-    return arguments.integer("pad_id", pad_id, 0, min(int(np.iinfo(dtype).max), arguments.MAX_INT))
+    def _dtype_for(self, sources: Sequence[Ids], stored_dtype: np.dtype[Any]) -> np.dtype[Any]:
+        wanted = self.target.default_dtype if self.dtype is None else self.dtype
+        if isinstance(wanted, str) and wanted == "stored":
+            wanted = stored_dtype
+        if type(wanted).__module__ == "torch":
+            wanted = str(wanted).removeprefix("torch.")
+        dtype = arguments.integer_dtype("dtype (if not 'stored')", wanted)
+        if dtype.itemsize > self.target.id_dtype.itemsize:
+            raise ArgumentError(f"JAX would narrow {dtype} to 32 bits. Pass dtype='int32', or set jax_enable_x64.")
+        for source in sources:
+            if (highest := source.highest or 0) > np.iinfo(dtype).max:
+                raise ArgumentError(f"dtype {dtype} cannot hold the ids of {source.name}, up to {highest}. Use int32.")
+        return dtype

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from .. import arguments
 from ..errors import ArgumentError, StateError
-from ..order import Cursor, MixedSchedule, Schedule
+from ..order import Cursor, Schedule
 
 VERSION = 1
 _REMEDY = "Pass what state_dict() returned."
 
 
-class Source(NamedTuple):
+class SourceIdentity(NamedTuple):
     """What decides the samples of one dataset."""
 
     data: str
@@ -22,26 +22,28 @@ class Source(NamedTuple):
     plan: str | None
 
 
-class Stream(NamedTuple):
+class Identity(NamedTuple):
+    """What decides the samples of a run."""
+
     seq_len: int
     packing: str
-    sources: Sequence[Source]
+    sources: Sequence[SourceIdentity]
     names: Sequence[str]  # of a mixture's sources
 
 
-def save(cursor: Cursor, schedule: Schedule, stream: Stream) -> dict[str, Any]:
+def save(cursor: Cursor, schedule: Schedule, identity: Identity) -> dict[str, Any]:
     """Nothing here depends on the rank."""
     block = schedule.shuffle == "block"
-    data = stream.sources[0]._asdict()
-    if isinstance(schedule, MixedSchedule):
+    data = identity.sources[0]._asdict()
+    if identity.names:
         # Lists, because torch's distributed checkpoints would want the keys of a dict to stay the same.
-        entries = zip(stream.names, schedule.blend.drawn(cursor.position), stream.sources, strict=True)
+        entries = zip(identity.names, schedule.drawn(cursor.position), identity.sources, strict=True)
         data = {"sources": sorted([name, drawn, *source] for name, drawn, source in entries)}
     return {
         "version": VERSION,
         **data,
-        "seq_len": stream.seq_len,
-        "packing": stream.packing,
+        "seq_len": identity.seq_len,
+        "packing": identity.packing,
         "seed": schedule.seed,
         "shuffle": schedule.shuffle,
         "repeat": schedule.repeat,
@@ -52,7 +54,7 @@ def save(cursor: Cursor, schedule: Schedule, stream: Stream) -> dict[str, Any]:
     }
 
 
-def load(state: Any, schedule: Schedule, stream: Stream, *, any_shuffle: bool) -> tuple[Cursor, Schedule]:
+def load(state: Any, schedule: Schedule, identity: Identity, *, any_shuffle: bool) -> tuple[Cursor, Schedule]:
     """Check a state against this loader, and return the place and the order that it stands for."""
     with damage():
         check_version(state, VERSION)
@@ -60,21 +62,21 @@ def load(state: Any, schedule: Schedule, stream: Stream, *, any_shuffle: bool) -
             refuse(["it comes from a TextStream"])
         if any_shuffle and state["shuffle"] in ("full", "block"):
             schedule = dataclasses.replace(schedule, shuffle=state["shuffle"])
-        if ("sources" in state) != isinstance(schedule, MixedSchedule):
+        if ("sources" in state) != bool(identity.names):
             refuse([f"it comes from {'a mixture' if 'sources' in state else 'a single dataset'}"])
-        own = save(Cursor(0, 0), schedule, stream)
+        own = save(Cursor(0, 0), schedule, identity)
         settings = [
             f"{name} is {state[name]!r} in the state and {own[name]!r} here"
             for name in ("seq_len", "seed", "shuffle", "packing", "repeat")
             if state[name] != own[name]
         ]
-        if isinstance(schedule, MixedSchedule):
+        if identity.names:
             cursor = Cursor(0, arguments.integer("position", state["position"]))
-            drawn = _drawn(state["sources"], stream, settings, cursor.position)
-            schedule = dataclasses.replace(schedule, blend=schedule.blend.going_on_from(cursor.position, drawn))
+            drawn = _drawn(state["sources"], identity, settings, cursor.position)
+            schedule = schedule.going_on_from(cursor.position, drawn)
         else:
-            saved = Source(*(state[key] for key in Source._fields))
-            _compare(saved, stream.sources[0], "it", settings)
+            saved = SourceIdentity(*(state[key] for key in SourceIdentity._fields))
+            _compare(saved, identity.sources[0], "it", settings)
             position = arguments.integer("position", state["position"], 0, schedule.num_samples - schedule.repeat)
             cursor = Cursor(arguments.integer("epoch", state["epoch"]), position)
         if schedule.shuffle == "block":
@@ -103,11 +105,11 @@ def damage() -> Iterator[None]:
         raise StateError(f"the state is damaged: {error}. {_REMEDY}") from None
 
 
-def _drawn(entries: Any, stream: Stream, settings: list[str], position: int) -> list[int]:
+def _drawn(entries: Any, identity: Identity, settings: list[str], position: int) -> list[int]:
     """The rows that each of this mixture's sources has given. A new one has given none."""
-    drawn, own = dict.fromkeys(stream.names, 0), dict(zip(stream.names, stream.sources, strict=True))
+    drawn, own = dict.fromkeys(identity.names, 0), dict(zip(identity.names, identity.sources, strict=True))
     if not isinstance(entries, list | tuple) or not all(
-        isinstance(entry, list | tuple) and len(entry) == 2 + len(Source._fields) and isinstance(entry[0], str)
+        isinstance(entry, list | tuple) and len(entry) == 2 + len(SourceIdentity._fields) and isinstance(entry[0], str)
         for entry in entries
     ):
         raise ArgumentError("its sources have the wrong form")
@@ -117,7 +119,7 @@ def _drawn(entries: Any, stream: Stream, settings: list[str], position: int) -> 
                 f"the state has the source {name!r}, and this mixture has not. A source keeps its name for a whole "
                 "run; to stop using it, give it the weight 0."
             )
-        _compare(Source(*source), own[name], f"its source {name!r}", settings)
+        _compare(SourceIdentity(*source), own[name], f"its source {name!r}", settings)
         drawn[name] = arguments.integer(f"the count of {name!r}", rows)
     refuse(settings)
     if sum(drawn.values()) != position:
@@ -125,7 +127,7 @@ def _drawn(entries: Any, stream: Stream, settings: list[str], position: int) -> 
     return list(drawn.values())
 
 
-def _compare(saved: Source, own: Source, subject: str, settings: list[str]) -> None:
+def _compare(saved: SourceIdentity, own: SourceIdentity, subject: str, settings: list[str]) -> None:
     if saved.data != own.data:
         refuse([*settings, f"{subject} comes from other data ({saved.tokens} tokens there, {own.tokens} here)"])
     refuse(settings)

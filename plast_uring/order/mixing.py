@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Self
 
 import numpy as np
 import xxhash
@@ -88,6 +89,20 @@ class MixedSchedule(Schedule):
 
     def advance(self, cursor: Cursor, steps: int) -> Cursor:
         return Cursor(0, cursor.position + steps * self.stride)
+
+    @property
+    def known_from(self) -> int:
+        return self.blend.known_from
+
+    @property
+    def weights_digest(self) -> str:
+        return self.blend.digest
+
+    def drawn(self, position: int) -> list[int]:
+        return self.blend.drawn(position)
+
+    def going_on_from(self, position: int, drawn: Sequence[int]) -> Self:
+        return dataclasses.replace(self, blend=self.blend.going_on_from(position, drawn))
 
     def draw(self, cursor: Cursor, steps: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         blend = self.blend

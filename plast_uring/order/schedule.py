@@ -1,8 +1,9 @@
 """Steps, epochs and ranks over the one global order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,10 +44,6 @@ class Schedule:
         return self.global_batch * self.every
 
     @property
-    def may_have_filler(self) -> bool:
-        return not (self.drop_last or self.repeat)
-
-    @property
     def in_order(self) -> bool:
         """Whether this rank's steps follow one another in the stream."""
         return self.shuffle is False and self.stride == self.batch_size
@@ -71,19 +68,43 @@ class Schedule:
 
     def has_filler(self, cursor: Cursor) -> bool:
         """Whether this epoch ends in a step that the samples do not fill."""
-        return self.may_have_filler and (self.num_samples - cursor.position) % self.global_batch > 0
+        return not (self.drop_last or self.repeat) and (self.num_samples - cursor.position) % self.global_batch > 0
 
     def advance(self, cursor: Cursor, steps: int) -> Cursor:
         position = cursor.position + steps * self.stride
         if position < self.num_samples:
-            return tuple.__new__(Cursor, (cursor.epoch, position))  # at each batch, so without the constructor's frame
+            return Cursor(cursor.epoch, position)
         if self.repeat:
             return Cursor(cursor.epoch + position // self.num_samples, position % self.num_samples)
         return Cursor(cursor.epoch, self.num_samples)
 
+    def after(self, cursor: Cursor, steps: int) -> Cursor:
+        """Like `advance`, but on through later epochs, in as many loops as the steps take."""
+        if not self.repeat and steps > (left := self.steps_left(cursor)):
+            epochs, earlier = divmod(steps - left - 1, self.steps_per_epoch)
+            cursor, steps = Cursor(cursor.epoch + 1 + epochs, 0), earlier + 1
+        return self.advance(cursor, steps)
+
     def next_step(self, cursor: Cursor) -> Cursor:
         """Where the next step begins: here, or at the start of the next epoch if this one is used up."""
         return cursor if self.steps_left(cursor) else Cursor(cursor.epoch + 1, 0)
+
+    @property
+    def known_from(self) -> int:
+        """The first position whose samples can be told. A mixture's earlier ones were drawn under other weights."""
+        return 0
+
+    @property
+    def weights_digest(self) -> str | None:
+        return None
+
+    def drawn(self, position: int) -> list[int]:
+        """The rows that each source has given before a position."""
+        return [position]
+
+    def going_on_from(self, position: int, drawn: Sequence[int]) -> Self:
+        """The same weights, for sources that have given these rows so far."""
+        return self
 
     def draw(self, cursor: Cursor, steps: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The sources and the samples of this rank's rows."""

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from .. import arguments
-from ..dataset.dataset import Dataset, open_dataset
+from ..dataset import Dataset, open_dataset
 from ..files.remote import StorageOptions, is_remote
 
 

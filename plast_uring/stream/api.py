@@ -7,11 +7,12 @@ from typing import Any
 
 from .. import arguments
 from ..config import Config, resolve
+from ..dataset import OnTheFly
 from ..errors import ArgumentTypeError
 from ..files import remote
 
 
-class TextStream:
+class TextStream(OnTheFly):
     """An endless stream of text for a `Loader`, tokenized as it is read. docs/streaming-text.md has the details.
 
     Args:
@@ -60,8 +61,13 @@ class TextStream:
         with ThreadPoolExecutor(1) as thread:  # loading a tokenizer and waiting for a server take about as long
             opened = thread.submit(files.Files, paths, reading, scan_options, skip=skip)
             self._tokenizer = load(tokenizer, bos, eos)
-            self._tokenizer_fingerprint = self._tokenizer.fingerprint()
+            _ = self._tokenizer.fingerprint  # made here, so that state_dict stays quick
             self._files = opened.result()
+
+    def _producer(self, settings: Any) -> Any:
+        from .producer import TextProducer
+
+        return TextProducer(repr(self), self._files, self._tokenizer, settings)
 
     def __repr__(self) -> str:
         return f"<TextStream of {len(self._files.paths)} file(s)>"

@@ -3,7 +3,7 @@
 import math
 import warnings
 
-_UNEVEN = 4  # between two shares that should be equal
+_UNEVEN = 4  # between the amounts of text in two lanes, which should be equal
 
 
 class Notes:
@@ -11,8 +11,8 @@ class Notes:
 
     def __init__(self) -> None:
         self._bad_rows: dict[tuple[int, int], int] = {}  # by file and piece, so that none counts twice
-        self._smallest_share = math.inf
-        self._largest_share = 0
+        self._least_text = math.inf
+        self._most_text = 0
         self._found: dict[str, str] = {}  # the first of each kind
         self._told: set[str] = set()
 
@@ -24,16 +24,16 @@ class Notes:
         self._bad_rows[piece] = max(count, self._bad_rows.get(piece, 0))
         self._found.setdefault("bad", f"left out a bad row of {place}. The loader's stats() count all such rows.")
 
-    def share(self, characters: int, *, finished: bool) -> None:
+    def lane_had(self, characters: int, *, finished: bool) -> None:
         """How much text a lane has had in its epoch."""
-        self._largest_share = max(self._largest_share, characters)
+        self._most_text = max(self._most_text, characters)
         if finished:
-            self._smallest_share = min(self._smallest_share, characters)
-        if self._largest_share > _UNEVEN * self._smallest_share:
+            self._least_text = min(self._least_text, characters)
+        if self._most_text > _UNEVEN * self._least_text:
             self._found.setdefault(
                 "uneven",
-                f"the lanes of this TextStream get uneven shares of an epoch ({self._smallest_share:,} against "
-                f"{self._largest_share:,} characters), so in a short run some documents come more often than others. "
+                f"the lanes of this TextStream get uneven shares of an epoch ({self._least_text:,} against "
+                f"{self._most_text:,} characters), so in a short run some documents come more often than others. "
                 "The corpus has few documents for each lane, or its files' sizes say little about their text. Pass "
                 "fewer lanes, or pretokenize it.",
             )
@@ -43,4 +43,4 @@ class Notes:
         if len(self._found) > len(self._told):
             for kind in sorted(self._found.copy().keys() - self._told):
                 self._told.add(kind)
-                warnings.warn(self._found[kind], RuntimeWarning, stacklevel=4)
+                warnings.warn(self._found[kind], RuntimeWarning, stacklevel=5)

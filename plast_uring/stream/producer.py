@@ -1,214 +1,100 @@
-"""The background thread that turns a rank's lanes into rows in the ring."""
+"""The producer for a `TextStream`: lanes take the place of the order, the readers and the engine."""
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
-
-from ..deliver import Batches, Delivery, Output, Rows, Segments, Target
-from ..errors import ArgumentError, DataError, PlastError
-from ..files.remote import is_url
+from .. import arguments
+from ..deliver import Delivery
+from ..engine import Ring
+from ..errors import ArgumentError, ArgumentTypeError
 from ..loader.chunks import Chunk
-from ..loader.producer import BasePipeline
-from ..loader.read_ahead import ReadAhead
-from ..order import Schedule
-from . import dealing
-from .api import TextStream
-from .lane import Lane, Mark, Trail
+from ..loader.producer import Producer
+from ..loader.settings import Ids, Settings
+from ..tokenizer import Tokenizer
+from . import dealing, state
+from .files import Files
 from .notes import Notes
-from .walk import Place, Walks
-from .window_cache import WindowCache
-
-_CHUNK_TOKENS = 2**20  # encoded at once; with fewer, the tokenizer's threads stand idle too often
-_MAX_CHUNK_STEPS = 32
-_CHARACTERS_PER_TOKEN = 4  # a guess: what is encoded too early waits for the next chunk
-_SLOTS = 4
-_READING_THREADS = 4
-_FETCHING_THREADS = 8  # most of them wait for a server. Each keeps the memory in which it has decoded a row group
+from .rows import Progress, RowMaker, TextChunk
 
 
-class Progress(NamedTuple):
-    """Where a rank stands: its lanes as they were before a chunk, and the rows that they have given since."""
+class TextProducer(Producer[Progress]):
+    def __init__(self, name: str, files: Files, tokenizer: Tokenizer, settings: Settings) -> None:
+        _check(settings)
+        self._files = files
+        self._tokenizer = tokenizer
+        self._notes = Notes()
+        self._schedule = settings.schedule(arguments.MAX_INT, settings.shuffle and "block", 1, repeat=True)
+        lanes, world_size = arguments.integer("lanes", self._schedule.lanes, 1, state.MAX_LANES), settings.world_size
+        if lanes % world_size:
+            raise ArgumentError(f"{world_size} ranks cannot share {lanes} lanes. Pass a multiple of the world size.")
+        output = settings.output_for([Ids(name, tokenizer.dtype(), tokenizer.highest_id, tokenizer.eos)])
+        start = Progress.at(0, dict.fromkeys(dealing.lanes_of(settings.rank, world_size, lanes, settings.batch_size)))
+        super().__init__(settings, output, start, settings.config.ring_size, 1)
 
-    position: int
-    trails: Mapping[int, Trail]
-    row_lanes: NDArray[np.int64]
+    @property
+    def backend(self) -> str:
+        return "text"
 
-    @staticmethod
-    def at(position: int, marks: Mapping[int, Mark | None]) -> "Progress":
-        return Progress(position, {lane: Trail(mark) for lane, mark in marks.items()}, np.empty(0, np.int64))
+    @property
+    def epoch(self) -> int:
+        return 0
 
-    def marks(self, seq_len: int) -> dict[int, Mark | None]:
-        rows = np.bincount(self.row_lanes.ravel(), minlength=max(self.trails) + 1).tolist()
-        return {lane: trail.mark(rows[lane] * seq_len) for lane, trail in sorted(self.trails.items())}
+    def steps_per_epoch(self) -> int:
+        raise ArgumentTypeError("a TextStream is endless, so its loader has no length. Count the steps yourself.")
 
+    def seek(self, step: int) -> None:
+        _refuse_to_jump("seek")
 
-@dataclass
-class _TextChunk(Chunk):
-    before: Progress = field(kw_only=True)  # with the lanes of all its rows
+    def batch_at(self, step: int) -> Any:
+        _refuse_to_jump("batch_at")
 
+    def set_epoch(self, epoch: int) -> None:
+        """Each lane goes on into its next epoch by itself."""
 
-class Feed(ReadAhead):
-    def __init__(
-        self,
-        stream: TextStream,
-        output: Output,
-        schedule: Schedule,
-        start: Progress,
-        notes: Notes,
-        memory: tuple[Delivery, int, list[NDArray[np.uint8]]],
-        steps_ahead: int,
-    ) -> None:
-        self._tokenizer = stream._tokenizer
-        self._output = output
+    def state_dict(self) -> dict[str, Any]:
+        return state.save(self._files, self._tokenizer, self._schedule, self.output.seq_len, self.position)
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        schedule, progress = state.load(state_dict, self._files, self._tokenizer, self._schedule, self.output.seq_len)
+        self.move(progress)
         self._schedule = schedule
-        self._start = start
-        self._windows = WindowCache(stream._files, len(start.trails), notes)
-        seed = schedule.seed if schedule.shuffle else None
-        self._walks = Walks(self._windows, schedule.lanes, seed, notes)
-        self._lanes: dict[int, Lane] = {}
-        self._has_tokens = False  # the corpus, as far as is known
-        delivery, self._slot_steps, slots = memory
-        super().__init__(delivery, slots, steps_ahead)
 
-    def progress(self) -> Progress:
-        """After the step that was last taken."""
-        chunk = self._current and self._current[0]
-        assert isinstance(chunk, _TextChunk)
-        position, trails, row_lanes = chunk.before
-        return Progress(position + self._step * self._schedule.global_batch, trails, row_lanes[: self._step])
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | {"bad_rows": self._notes.bad_row_count}
 
-    def _interrupt(self) -> None:
-        self._windows.stopped = True
+    def _next_chunk(self) -> bool:
+        super()._next_chunk()
+        self._notes.warn()
+        return True
 
-    def _work(self) -> None:
-        is_remote = any(map(is_url, self._windows.files.paths))
-        readers = ThreadPoolExecutor(_FETCHING_THREADS if is_remote else _READING_THREADS, "plast_uring text")
-        try:
-            marks = self._start.marks(self._output.seq_len).items()
-            # Those that stand early in their piece begin first, so that one pass over it serves all.
-            for number, mark in sorted(marks, key=lambda item: item[1].place.window if item[1] else 0):
-                self._lanes[number] = Lane(self._walks.walk(number, mark and mark.place), mark, readers)
-            self._fill()
-        finally:
-            self._windows.stopped = True
-            readers.shutdown(cancel_futures=True)
-            self._lanes.clear()
-            self._windows.close()
-
-    def _fill(self) -> None:
-        position, steps, limit = self._start.position, 1, self._slot_steps
-        while (slot := self._free_slot()) is not None:
-            try:
-                chunk = self._chunk(position, steps, slot)
-            except PlastError:
-                if steps == 1:
-                    raise
-                steps = limit = 1  # so that every step before the fault is handed out
-                chunk = self._chunk(position, steps, slot)
-            self._send(chunk)
-            if chunk.error is not None:
-                return
-            position, steps = position + steps * self._schedule.global_batch, min(2 * steps, limit)
-
-    def _chunk(self, position: int, steps: int, slot: NDArray[np.uint8]) -> Chunk:
-        schedule, output, dtype = self._schedule, self._output, self._tokenizer.dtype()
-        seq_len, extra = output.seq_len, output.row_tokens - output.seq_len
-        ids = dealing.positions(
-            position, steps, schedule.rank, schedule.world_size, schedule.lanes, schedule.batch_size
+    def _start_reading(self, delivery: Delivery, ring: Ring, position: Progress) -> RowMaker:
+        return RowMaker(
+            self._files, self._tokenizer, self.output, self._schedule, position, self._notes, delivery, ring
         )
-        if "sample_ids" in output.fields and ids.max() > np.iinfo(output.id_dtype).max:
-            raise ArgumentError("from here on the sample_ids of this stream need 64 bits. Set jax_enable_x64.")
-        row_lanes = ids % schedule.lanes
-        by_lane = np.argsort(row_lanes, axis=None, kind="stable")
-        numbers, firsts = np.unique(row_lanes.ravel()[by_lane], return_index=True)
-        rows_of = {
-            self._lanes[n]: rows for n, rows in zip(numbers.tolist(), np.split(by_lane, firsts[1:]), strict=True)
-        }
-        self._encode({lane: len(rows) * seq_len + extra for lane, rows in rows_of.items()})
 
-        before = Progress(position, {number: lane.trail() for number, lane in self._lanes.items()}, row_lanes)
-        taken, ends = zip(*(lane.take(len(rows) * seq_len, extra) for lane, rows in rows_of.items()), strict=True)
-        counts = np.diff(firsts, append=ids.size)
-        starts = np.arange(ids.size) * seq_len + np.repeat(np.arange(len(counts)), counts) * extra  # of the rows
-        tokens: NDArray[Any] = np.ndarray((ids.size, output.row_tokens), dtype, slot)
-        tokens[by_lane] = sliding_window_view(np.frombuffer(b"".join(taken), dtype), output.row_tokens)[starts]
-        segments = _segments(ends, counts * seq_len, by_lane, seq_len) if output.needs_documents else None
-        made = Rows(tokens.reshape(*ids.shape, -1), ids, np.zeros_like(ids), segments)
-        chunk = _TextChunk(made, np.full(ids.size, output.row_tokens, np.int32), slot, steps, before=before)
-        chunk.check_segments(output)
-        return chunk
+    def _start_of(self, chunk: Chunk, position: Progress) -> Progress:
+        assert isinstance(chunk, TextChunk)
+        return chunk.before
 
-    def _encode(self, wanted: dict[Lane, int]) -> None:
-        """Until each lane has so many tokens ready. The texts of all go to the tokenizer together, for its threads."""
-        while wanted := {lane: count for lane, count in wanted.items() if lane.tokens_ready < count}:
-            if self.stopped:
-                raise ArgumentError("the loader was closed")
-            texts = {
-                lane: lane.next_texts((count - max(0, lane.tokens_ready)) * _CHARACTERS_PER_TOKEN)
-                for lane, count in wanted.items()
-            }
-            joined = [text for some in texts.values() for text in some]
-            try:
-                tokens, lengths = self._tokenizer.encode(joined, "the corpus")
-            except DataError:
-                for lane, some in texts.items():  # to name the file
-                    self._tokenizer.encode(some, lane.portion.path if lane.portion else "")
-                raise
-            for lane, some in texts.items():
-                count = int(lengths[: len(some)].sum())
-                lane.add(np.frombuffer(tokens.data[:count].tobytes(), tokens.dtype), lengths[: len(some)])
-                self._has_tokens |= count > 0
-                tokens, lengths = tokens[count:], lengths[len(some) :]
-            if not self._has_tokens and any(lane.portion and lane.portion.place.epoch for lane in texts):
-                self._require_tokens()
-
-    def _require_tokens(self) -> None:
-        """A lane has had none in a whole epoch. If that is so for all, they would go round for ever."""
-        for portion in self._walks.epoch(dealing.WHOLE, Place()):
-            if len(self._tokenizer.encode(portion.texts, portion.path)[0]):
-                self._has_tokens = True
-                return
-        raise self._windows.files.empty()
+    def _advance(self, start: Progress, steps: int) -> Progress:
+        return Progress(start.position + steps * self._schedule.global_batch, start.trails, start.row_lanes[:steps])
 
 
-def _segments(
-    ends: Sequence[list[NDArray[np.int64]]], counts: NDArray[np.int64], by_lane: NDArray[np.int64], seq_len: int
-) -> Segments:
-    """From the documents' ends in each lane, its count of tokens, and the rows that these fill, lane after lane."""
-    is_end = np.zeros((len(by_lane), seq_len), np.bool_)
-    lanes = np.repeat(np.arange(len(counts)), [sum(map(len, some)) for some in ends])
-    lasts = np.concatenate([run for some in ends for run in some]) - 1
-    places = lasts + (np.cumsum(counts) - counts)[lanes]
-    rows, columns = np.divmod(places[(lasts >= 0) & (lasts < counts[lanes])], seq_len)
-    is_end[by_lane[rows], columns] = True
-    runs_on = (~is_end[:, -1]).view(np.uint8)
-    is_end[:, -1] = True
-    rows, columns = np.divmod(np.flatnonzero(is_end), seq_len)
-    return Segments(rows.searchsorted(np.arange(len(is_end) + 1)), (columns + 1).astype(np.int32), runs_on)
+def _check(settings: Settings) -> None:
+    """An endless stream of new arrays is the same under any `repeat`, `drop_last` and `copy`."""
+    if settings.packing != "concat":
+        raise ArgumentError(f"a TextStream has only packing='concat'. For {settings.packing!r}, pretokenize the text.")
+    if settings.shuffle == "full":
+        raise ArgumentError(
+            "a TextStream takes shuffle=True, 'block' or False, not 'full'. For a full shuffle, pretokenize the text."
+        )
+    if settings.block_samples is not None:
+        raise ArgumentError("a TextStream shuffles documents, not blocks of samples. Leave block_samples out.")
+    if settings.storage_options is not None:
+        raise ArgumentError("the TextStream has already found its files. Pass storage_options to it instead.")
 
 
-class TextPipeline(BasePipeline):
-    _prefetch: Feed | None
-
-    def __init__(
-        self, stream: TextStream, output: Output, target: Target, batch_size: int, ring_size: int, notes: Notes
-    ) -> None:
-        self._stream = stream
-        self._notes = notes
-        self._slot_steps = min(max(1, _CHUNK_TOKENS // (batch_size * output.seq_len)), _MAX_CHUNK_STEPS)
-        super().__init__(output, target, ring_size, output.row_tokens * stream._tokenizer.dtype().itemsize)
-
-    def take(self, schedule: Schedule, progress: Progress) -> tuple[Batches, int, float, Progress]:
-        """The next step, as `ReadAhead.take` gives it, and where the rank then stands."""
-        if self._prefetch is None or self._prefetch.stopped:
-            delivery, ring = self._idle_memory(schedule)
-            steps, slots = ring.slots(self._slot_steps)
-            memory, ahead = (delivery, steps, slots[:_SLOTS]), self._steps_ahead(schedule)
-            self._prefetch = Feed(self._stream, self._output, schedule, progress, self._notes, memory, ahead)
-        feed = self._prefetch
-        return *feed.take(), feed.progress()
+def _refuse_to_jump(name: str) -> NoReturn:
+    raise ArgumentTypeError(
+        f"a TextStream has no {name}: a step is known only once the text before it is tokenized. Go on from a "
+        "state_dict, or pretokenize the text."
+    )

@@ -7,45 +7,46 @@ from .. import arguments
 from ..errors import ArgumentError, StateError
 from ..loader.state import check_version, damage, refuse
 from ..order import Schedule
+from ..tokenizer import Tokenizer
 from . import dealing
-from .api import TextStream
+from .files import Files
 from .lane import Mark
-from .producer import Progress
+from .rows import Progress
 from .walk import Place
 
 VERSION = 1
 MAX_LANES = 2**20
 
 
-def _settings(stream: TextStream, schedule: Schedule, seq_len: int) -> dict[str, Any]:
-    markers = stream._tokenizer
+def _settings(files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int) -> dict[str, Any]:
+    markers = tokenizer
     settings = {"seq_len": seq_len, "seed": schedule.seed, "shuffle": schedule.shuffle}
-    return {**settings, "bos": markers.bos, "eos": markers.eos, **dataclasses.asdict(stream._files.reading)}
+    return {**settings, "bos": markers.bos, "eos": markers.eos, **dataclasses.asdict(files.reading)}
 
 
-def save(stream: TextStream, schedule: Schedule, seq_len: int, progress: Progress) -> dict[str, Any]:
+def save(files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int, progress: Progress) -> dict[str, Any]:
     """`marks` has a list for each lane: its number, then nothing until it has given a row."""
     marks = progress.marks(seq_len).items()
     return {
         "version": VERSION,
-        "text": stream._files.fingerprint,
-        "files": len(stream._files.paths),
-        "bytes": stream._files.stored_bytes,
-        "tokenizer": stream._tokenizer_fingerprint,
-        **_settings(stream, schedule, seq_len),
+        "text": files.fingerprint,
+        "files": len(files.paths),
+        "bytes": files.stored_bytes,
+        "tokenizer": tokenizer.fingerprint,
+        **_settings(files, tokenizer, schedule, seq_len),
         "lanes": schedule.lanes,
         "position": progress.position,
         "marks": [[lane, *mark.place, *mark[1:]] if mark else [lane] for lane, mark in marks],
     }
 
 
-def load(given: Any, stream: TextStream, schedule: Schedule, seq_len: int) -> tuple[Schedule, Progress]:
+def load(given: Any, files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int) -> tuple[Schedule, Progress]:
     """From one rank's state, or a list of those of several."""
     states = given if isinstance(given, list | tuple) and given else [given]
     marks: dict[int, Mark | None] = {}
     with damage():
         for state in states:
-            _check(state, stream, _settings(stream, schedule, seq_len))
+            _check(state, files, tokenizer, _settings(files, tokenizer, schedule, seq_len))
             lanes = arguments.integer("lanes", state["lanes"], 1, MAX_LANES)
             position = arguments.integer("position", state["position"])
             if (lanes, position) != (states[0]["lanes"], states[0]["position"]):
@@ -73,11 +74,10 @@ def load(given: Any, stream: TextStream, schedule: Schedule, seq_len: int) -> tu
     return dataclasses.replace(schedule, lanes=lanes), Progress.at(position, {lane: marks[lane] for lane in own})
 
 
-def _check(state: Any, stream: TextStream, settings: dict[str, Any]) -> None:
+def _check(state: Any, files: Files, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
     check_version(state, VERSION)
     if "text" not in state:
         refuse(["it comes from token shards, not from a TextStream"])
-    files = stream._files
     differences = [
         f"{name} is {state[name]!r} in the state and {value!r} here"
         for name, value in settings.items()
@@ -88,7 +88,7 @@ def _check(state: Any, stream: TextStream, settings: dict[str, Any]) -> None:
             f"it comes from other text, or a file has changed or was renamed ({state['files']} file(s) with "
             f"{state['bytes']} bytes there, {len(files.paths)} with {files.stored_bytes} here)"
         )
-    if state["tokenizer"] != stream._tokenizer_fingerprint and not any(d[:4] in ("bos ", "eos ") for d in differences):
+    if state["tokenizer"] != tokenizer.fingerprint and not any(d[:4] in ("bos ", "eos ") for d in differences):
         differences.append("it was made with another tokenizer")
     refuse(differences)
 

@@ -48,9 +48,9 @@ class Walks:
             characters = 0
             for portion in self.epoch(dealing.of_lane(lane, self._lanes, epoch), start or Place(epoch)):
                 characters += portion.characters
-                self._notes.share(characters, finished=False)
+                self._notes.lane_had(characters, finished=False)
                 yield portion
-            self._notes.share(characters, finished=start is None)
+            self._notes.lane_had(characters, finished=start is None)
             start = None
             yield Portion(Place(epoch + 1), "", [], 0)
 

@@ -81,6 +81,7 @@ class Tokenizer:
             lengths = np.array([len(self.documents([text], dtype, place)[0]) for text in texts])
         return tokens, lengths
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Of how it encodes. The definition's hash would differ between two ways to save one tokenizer."""
         digest = xxhash.xxh3_64(self.record["vocabulary_sha256"].encode())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..config import resolve
-from ..dataset.dataset import Dataset, open_dataset
+from ..dataset import Dataset, Source, open_dataset, source_of
 from ..errors import ArgumentError
 from ..formats import Request, detect, raw
 from ..formats.tables.table import Table
@@ -24,7 +24,7 @@ class Contents:
         if isinstance(source, Dataset):
             if given := [name for name, value in options.items() if value is not None]:
                 raise ArgumentError(f"{given[0]} is for opening a path, and {source} is open. Pass it to open_dataset.")
-            self.format = source._layout.format
+            self.format = source_of(source).layout.format
             return
         own = {name: options.get(name) for name in ("format", "dtype", "column", "split", "storage_options")}
         self.found = list(detect.identify(source, resolve(options.get("config"), None), **own))
@@ -47,7 +47,7 @@ class Contents:
         if self.lines or not hasattr(detect.modules()[self.format], "tables"):
             return []
         if isinstance(self._source, Dataset):
-            layout = self._source._layout
+            layout = self.dataset.layout
             return [table for shard in layout.shards if (table := detect.table_of(layout, shard))]
         context = self._context.copy()
         return [table for module, request in self.found for table in context.run(module.tables, request)]
@@ -64,5 +64,7 @@ class Contents:
         return "tokens" in kinds.values() if wanted is None else kinds.get(wanted) != "text"
 
     @functools.cached_property
-    def dataset(self) -> Dataset:
-        return self._source if isinstance(self._source, Dataset) else open_dataset(self._source, **self._options)
+    def dataset(self) -> Source:
+        return source_of(
+            self._source if isinstance(self._source, Dataset) else open_dataset(self._source, **self._options)
+        )

@@ -14,8 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from .. import arguments, progress
-from ..dataset import documents
-from ..dataset.dataset import Dataset
+from ..dataset import Source, documents
 from ..errors import ArgumentError, DataError, StorageError
 from ..files import access, parallel
 from ..formats import Layout, Request, Shard, Shards, picking
@@ -95,9 +94,9 @@ def _checks(contents: Contents, given: Tokenizer | None, limit: int | None) -> I
             raise
         yield from (functools.partial(Report.add, other=result) for result in results)
         return
-    for number, shard in enumerate(dataset._layout.shards):
+    for number, shard in enumerate(dataset.layout.shards):
         table = contents.tables[number] if contents.tables else None
-        yield functools.partial(_check_shard, dataset._layout, shard, table, limit)
+        yield functools.partial(_check_shard, dataset.layout, shard, table, limit)
 
 
 def _own_checks(request: Request, given: Tokenizer | None, limit: int | None) -> Iterator[_Check]:
@@ -168,9 +167,9 @@ def _tokens(layout: Layout, shard: Shard, table: Table | None) -> Iterator[NDArr
     elif table is not None and layout.column is not None:
         parts = (rows.joined() for rows in table.tokens(layout.column, layout.dtype, 0, ALL))
     else:
-        alone = Dataset(dataclasses.replace(layout, shards=Shards.of([shard])))
+        alone = Source(dataclasses.replace(layout, shards=Shards.of([shard])))
         starts = range(0, shard.tokens, _STEP)
-        parts = (alone._read(start, min(start + _STEP, shard.tokens)).view(np.uint8) for start in starts)
+        parts = (alone.read_stored(start, min(start + _STEP, shard.tokens)).view(np.uint8) for start in starts)
     return (part.view(layout.dtype) for part in parts)
 
 

@@ -38,16 +38,16 @@ def reading(rig, data, mode):
     with loader_on(rig, data, readers=2) as loader:
         batches = take(loader, 1)
         with concurrent.futures.ThreadPoolExecutor(1) as other, rig.capture(mode):
-            other.submit(drain, loader, 100).result()
+            other.submit(drain, loader, 20).result()
         loader.seek(1)
         return batches + take(loader, 30)
 
 
-def drain(loader, steps):
+def drain(loader, chunks):
     """Give slots back without making batches, whose allocation by the framework is not the loader's to exempt."""
-    for _ in range(steps):
-        loader._pipeline.take(loader._schedule, loader._cursor)
-    loader._pipeline.stop()
+    for _ in range(chunks):
+        loader._producer._read_ahead.take()
+    loader._producer.move(loader._producer.position)
 
 
 def closing(rig, data, mode):

@@ -21,7 +21,7 @@ import plast_uring as pu
 from plast_uring.cli import demo, main
 from plast_uring.deliver import cuda
 from plast_uring.deliver.row_table import LINE_BYTES
-from plast_uring.loader import settings as output_arguments
+from plast_uring.loader import producer
 from plast_uring.tools.bench import gpu as gpu_bench
 
 SMALL = {"seq_len": 100, "batch_size": 5, "config": pu.Config(backend="mmap", ring_size="160KiB")}
@@ -41,7 +41,7 @@ def goes_wrong(data, framework, eager, ignored_line):
         rig, batches = Double(framework.removesuffix(" with no stream"), gpu, patch), []
         if framework == "jax with no stream":
             rig.import_stream = None
-        patch.setattr(output_arguments, "try_gpu", lambda output, target: None)  # it would catch some of them first
+        patch.setattr(producer, "try_gpu", lambda output, target: None)  # it would catch some of them first
         reader_first(patch)
         with pu.Loader(data, repeat=True, **SMALL, **rig.options) as loader:
             loop = iter(loader)
@@ -175,7 +175,7 @@ def test_exit_without_close_waits_for_the_gpu_and_is_quiet(counting):
         loader = pu.Loader(data, seq_len=10, batch_size=2, framework="cupy", backend="mmap")
         next(iter(loader))
     """
-    assert run_quietly(code, Path(counting._layout.shards[0].path).parent) == "{} []\n"
+    assert run_quietly(code, Path(counting._source.layout.shards[0].path).parent) == "{} []\n"
 
 
 @pytest.mark.parametrize("framework", ["cupy", "torch", "jax"])
@@ -239,7 +239,7 @@ def test_cuda_without_a_driver_names_the_extra(real_cupy, counting):
         import sys, plast_uring as pu
         pu.Loader(pu.open_dataset(sys.argv[1], dtype="u2"), seq_len=1, batch_size=1, framework="cupy")
     """
-    done = run_python(code, counting._layout.shards[-1].path, env={"CUDA_VISIBLE_DEVICES": ""})
+    done = run_python(code, counting._source.layout.shards[-1].path, env={"CUDA_VISIBLE_DEVICES": ""})
     assert re.search(r"DeviceError: CuPy .* finds no GPU.*\.\[cuda12\]", done.stderr.splitlines()[-1])
 
 

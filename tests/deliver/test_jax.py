@@ -81,7 +81,7 @@ def test_each_process_reads_only_its_own_rows(counting):
             results.append([inputs.shape, loader.stats()["bytes"], sum((parts[at] for at in sorted(parts)), [])])
         print(json.dumps(results))
     """
-    shards = [shard.path for shard in counting._layout.shards]
+    shards = [shard.path for shard in counting._source.layout.shards]
     with socket.socket() as reserved:  # so that no other test's server is given the port before JAX listens on it
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))

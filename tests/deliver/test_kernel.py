@@ -96,7 +96,7 @@ def test_jax_compiles_once_and_transfers_nothing_for_a_batch(documents, monkeypa
     with strict, jax.set_mesh(mesh), pu.Loader(documents, framework="jax", device=device, **options) as loader:
         with jax.transfer_guard_host_to_device("allow" if sharded else "disallow_explicit"):
             batches = take(loader, 40)
-        assert jax_fields.compiled(loader._output, 4)._cache_size() == 1
+        assert jax_fields.compiled(loader._producer.output, 4)._cache_size() == 1
     assert len({np.unique(batch["cu_seqlens"]).size for batch in batches}) > 3
     assert len(batches[0]["targets"].devices()) == len(batches[0]["cu_seqlens"].devices()) == 1 + sharded
     np.testing.assert_equal(to_numpy(batches), take(pu.Loader(documents, **options), 40))
@@ -188,6 +188,6 @@ def test_nvrtc_compiles_the_kernel(documents, architecture):
     cupy = needs("cupy")
     options = cupy._core.core.assemble_cupy_compiler_options((f"-arch=sm_{architecture}",))
     for own in ({"output": ALL}, {"output": "tokens", "dtype": "stored"}, {"output": ["max_seqlen"]}):
-        source = kernel.source_for(pu.Loader(documents, **SMALL, **own)._output)
+        source = kernel.source_for(pu.Loader(documents, **SMALL, **own)._producer.output)
         binary, _ = cupy.cuda.compiler._NVRTCProgram(source, method="cubin").compile(options)
         assert binary.startswith(b"\x7fELF") and b"make_fields" in binary

@@ -18,8 +18,8 @@ from helpers import python_command, raises, run_quietly, take
 import plast_uring as pu
 from plast_uring.dataset.blocks import feeder
 from plast_uring.dataset.blocks.cached import CachedBlocks
-from plast_uring.dataset.storage import Storage
-from plast_uring.engine import Backend, Counters, Ring
+from plast_uring.dataset.extents import ExtentMap
+from plast_uring.engine import Backend, Counters, Files, Ring
 from plast_uring.files.cache import Cache, _locked, key
 from plast_uring.files.remote import retrying
 from plast_uring.formats.tables import token_layout, token_scan
@@ -138,11 +138,11 @@ def test_a_limit_that_is_too_small_is_refused_with_the_minimum(source):
     data = pu.open_dataset(source)
     with raises(ValueError, "cache_size", "at least 816 bytes"):
         loader(data, pu.Config(cache_size=815))
-    storage = Storage([data._layout], pu.Config(cache_size=5000))
-    storage.require_window(6)
+    extents = ExtentMap([data._source.layout], Cache(pu.Config().cache_dir, 5000))
+    extents.require_room(6)
     with raises(ValueError, "7 lanes", "at least 5664 bytes"):
-        storage.require_window(7)
-    assert data._layout.block_tokens == 200
+        extents.require_room(7)
+    assert data._source.layout.block_tokens == 200
 
 
 def test_a_block_that_is_always_evicted_before_its_read(source, cache_dir, config, monkeypatch):
@@ -270,14 +270,19 @@ def test_what_was_used_longest_ago_goes_first(cache_dir):
     assert [os.path.exists(cache.path(name)) for name in names] == [True, False, True, True]
 
 
+def feeder_for(layouts, config):
+    extents = ExtentMap(layouts, Cache(config.cache_dir, config.cache_size))
+    backend = Backend(Files.from_columns(*extents.files()), config, prefer_mmap=False)
+    return extents, feeder.Feeder(backend.open(Ring(1, 1), Counters(), in_order=False), extents.blocks, config)
+
+
 def test_closing_does_not_wait_for_blocks_that_are_not_begun(source, before_decoding, decoded):
     before_decoding(lambda *_: retrying.cancelled.get().wait())  # each thread holds its first block until the close
     config = pu.Config(backend="mmap")
-    storage = Storage([pu.open_dataset(source)._layout], config)
-    engine = Backend(storage.files, config, prefer_mmap=False).open(Ring(1, 1), Counters(), in_order=False)
-    storage.submit(engine, np.array([[0, 8000, 0]]), slot := np.zeros(32_000, np.uint8))
+    extents, engine = feeder_for([pu.open_dataset(source)._source.layout], config)
+    engine.submit(extents.extents(np.array([[0, 8000, 0]])), slot := np.zeros(32_000, np.uint8))
     engine.interrupt()
-    assert not storage.wait(engine)
+    assert not engine.wait()
     engine.close()
     assert len(decoded) <= feeder._MAX_THREADS and not slot.any()
 
@@ -307,11 +312,10 @@ def test_any_spans_of_a_mixture_of_formats_and_widths(tmp_path, config):
     for number, (dtype, write, options) in enumerate(kinds):
         (folder := tmp_path / str(number)).mkdir()
         write(folder, foreign.in_shards(docs := foreign.documents(20, dtype, number)), **options)
-        layouts.append(pu.open_dataset(folder)._layout)
+        layouts.append(pu.open_dataset(folder)._source.layout)
         streams.append(foreign.joined(docs))
     config = dataclasses.replace(config, cache_size=8000)
-    storage, firsts = Storage(layouts, config), np.cumsum([0, *map(len, streams)])
-    engine = Backend(storage.files, config, prefer_mmap=False).open(Ring(1, 1), Counters(), in_order=False)
+    (extents, engine), firsts = feeder_for(layouts, config), np.cumsum([0, *map(len, streams)])
     rng = np.random.default_rng(0)
     for _ in range(15):
         jobs = []
@@ -322,7 +326,7 @@ def test_any_spans_of_a_mixture_of_formats_and_widths(tmp_path, config):
                 spans.append((firsts[number] + start, stop - start, len(expected)))
                 expected += streams[number][start:stop].tobytes()
             jobs.append((np.zeros(len(expected) + 1, np.uint8), expected))
-            storage.submit(engine, np.array(spans, np.int64).reshape(-1, 3), jobs[-1][0])
+            engine.submit(extents.extents(np.array(spans, np.int64).reshape(-1, 3)), jobs[-1][0])
         for slot, expected in jobs:
-            assert storage.wait(engine) and slot[:-1].tobytes() == expected
+            assert engine.wait() and slot[:-1].tobytes() == expected
     engine.close()

@@ -22,7 +22,7 @@ from plast_uring.dataset.blocks.feeder import Feeder
 from plast_uring.dataset.blocks.ranges import Grid
 from plast_uring.dataset.extents import ExtentMap
 from plast_uring.formats import detect
-from plast_uring.loader import shards as wiring
+from plast_uring.loader import memory
 from plast_uring.tools.contents import Contents
 
 SHAPE = {"seq_len": 16, "batch_size": 4, "backend": "mmap"}
@@ -98,11 +98,11 @@ def test_every_variant_of_every_format(site, tmp_path, name):
 def test_other_tools_shards_by_folder_glob_and_list(site, name):
     folder = FIXTURES / name / "data"
     url, local = site.put(folder), pu.open_dataset(folder)
-    named = [f"{url}/{os.path.basename(shard.path)}" for shard in local._layout.shards]
+    named = [f"{url}/{os.path.basename(shard.path)}" for shard in local._source.layout.shards]
     for source in (url, f"{url}/*", named):
         remote = pu.open_dataset(source, storage_options=site.options)
         assert remote.read(0, remote.num_tokens).tolist() == local.read(0, local.num_tokens).tolist()
-        assert (remote.num_documents, remote._fingerprint) == (local.num_documents, local._fingerprint)
+        assert (remote.num_documents, remote._source.fingerprint) == (local.num_documents, local._source.fingerprint)
 
 
 def test_a_web_server_through_fsspec(site, local, tmp_path):
@@ -192,12 +192,12 @@ def test_the_ring_grows_within_bounds_so_that_a_local_block_is_one_read(tmp_path
     data = write_bare(tmp_path, np.zeros(2**23, "u2"))
 
     def ring_and_slot(ring_size, default):
-        monkeypatch.setattr(wiring, "DEFAULT_RING_BYTES", default)
+        monkeypatch.setattr(memory, "DEFAULT_RING_BYTES", default)
         options = {"seq_len": seq_len, "batch_size": batch_size, "output": "tokens", "shuffle": "block"}
         with pu.Loader(data, config=pu.Config(ring_size=ring_size, backend="mmap"), **options) as loader:
             take(loader, 1)
-            ring, prefetch = loader._pipeline._memory[1], loader._pipeline._prefetch
-            return ring.size, prefetch._slot_steps * seq_len
+            ring, readers = loader._producer._memory[1], loader._producer._read_ahead
+            return ring.size, readers._slot_steps * seq_len
 
     turn_bytes = batch_size * 2**18
     size, tokens = ring_and_slot(turn_bytes // 2, 1)
@@ -211,8 +211,8 @@ def test_a_turn_that_is_larger_than_fetch_ahead_is_still_fetched_early(site, tmp
     remote = pu.open_dataset(site.put(tmp_path / "local"), dtype="u2", format="raw")
     asked = []
     monkeypatch.setattr(Feeder, "_ask_for", lambda self, block: asked.append(block))
-    places = ExtentMap([remote._layout], remote._layout.cache, [Grid(2048)])
-    feeder = Feeder(places.blocks, pu.Config(fetch_ahead=4096))
+    places = ExtentMap([remote._source.layout], remote._source.layout.cache, [Grid(2048)])
+    feeder = Feeder(None, places.blocks, pu.Config(fetch_ahead=4096))
     for turn in range(4):
         feeder.submit(places.extents(np.array([[turn * 4096, 4096, 0]])), np.zeros(8192, np.uint8))
     assert asked == [0, 1, 2, 3]

@@ -60,7 +60,7 @@ def edit_index(folder, change):
 def test_what_the_real_writers_wrote(name, config):
     expected = EXPECTED[name]
     dataset = pu.open_dataset(FIXTURES / name / "data", **expected["open_hints"])
-    found = (dataset._layout.format, dataset.dtype, dataset.num_tokens, dataset.num_documents)
+    found = (dataset._source.layout.format, dataset.dtype, dataset.num_tokens, dataset.num_documents)
     assert found == tuple(expected[key] for key in ("format", "dtype", "tokens", "documents"))
     (streamed,) = pu.Loader(
         dataset, seq_len=dataset.num_tokens, batch_size=1, output="tokens", config=small_ring(config)
@@ -76,13 +76,13 @@ def test_each_variant_gives_its_tokens_and_documents(name, tmp_path):
     docs = case.make(tmp_path)
     tokens, before = foreign.joined(docs), contents(tmp_path)
     dataset = pickle.loads(pickle.dumps(pu.open_dataset(tmp_path, **case.hints)))
-    layout = dataset._layout
+    layout = dataset._source.layout
     assert (layout.format, layout.in_place, dataset.dtype) == (name.split()[0], case.in_place, tokens.dtype)
     assert np.array_equal(dataset.read(3, len(tokens)), tokens[3:])
     if case.indexed:
         assert all_documents(dataset) == [doc.tolist() for doc in docs]
         places = set()
-        for start, shard in zip(dataset._starts, layout.shards, strict=False):
+        for start, shard in zip(dataset._source.shard_starts, layout.shards, strict=False):
             table = shard.documents.boundaries()
             places |= {start, start + shard.tokens, *(start + table.places // table.unit)}
         assert places == {0, *np.cumsum([len(doc) for doc in docs])}
@@ -140,15 +140,15 @@ def test_an_unpacked_mds_shard_is_read_in_place_and_is_the_same_data(tmp_path):
     (tmp_path / "index.json").write_text(index)
     for source in (tmp_path, tmp_path / "shard*"):
         both = pu.open_dataset(source)
-        assert (both._layout.in_place, both._fingerprint) == (True, packed._fingerprint)
+        assert (both._source.layout.in_place, both._source.fingerprint) == (True, packed._source.fingerprint)
 
 
 def test_scanned_data_is_told_from_other_data_and_its_fingerprint_is_pinned(tmp_path):
     docs = VARIANTS["parquet"].make(tmp_path)
     pinned = "065752f441100a5cf276b2cdfadf7ce7"
-    assert pu.open_dataset(tmp_path)._fingerprint == pinned
+    assert pu.open_dataset(tmp_path)._source.fingerprint == pinned
     foreign.parquet(tmp_path, foreign.in_shards([doc + 1 for doc in docs]))
-    assert pu.open_dataset(tmp_path)._fingerprint != pinned
+    assert pu.open_dataset(tmp_path)._source.fingerprint != pinned
 
 
 @pytest.mark.parametrize("name", ["mds zstd:7", "litdata framed", "litdata arrow", "arrow zstd", "parquet", "vortex"])
@@ -170,7 +170,7 @@ def test_remote_shards_whose_heads_tell_all_are_not_fetched_at_opening(site, tmp
     VARIANTS[name].write(tmp_path, [docs], **options)
     remote = pu.open_dataset(site.put(tmp_path))
     assert 0 < sum(request.bytes for request in site.proxy.take()) < foreign.joined(docs).nbytes // 8
-    assert remote._fingerprint == pu.open_dataset(tmp_path)._fingerprint
+    assert remote._source.fingerprint == pu.open_dataset(tmp_path)._source.fingerprint
     assert (remote.num_documents, remote.document(63).tolist()) == (64, docs[63].tolist())
 
 

@@ -27,7 +27,7 @@ from helpers import (
 
 import plast_uring as pu
 from plast_uring.deliver.host import HostBatches
-from plast_uring.loader.chunks import Reader
+from plast_uring.loader.chunks import ChunkReader
 from plast_uring.loader.read_ahead import ReadAhead
 
 PRELUDE = """
@@ -339,8 +339,8 @@ def test_threads_that_share_a_loader_get_each_batch_once(counting):
 def stalled_disk(monkeypatch):
     """No chunk finishes until `released` is set. `awaited` says that a consumer has come for one."""
     disk = SimpleNamespace(released=threading.Event(), awaited=threading.Event())
-    finish, take_step = Reader.finish, ReadAhead.take
-    monkeypatch.setattr(Reader, "finish", lambda *args: disk.released.wait() and finish(*args))
+    finish, take_step = ChunkReader.finish, ReadAhead.take
+    monkeypatch.setattr(ChunkReader, "finish", lambda *args: disk.released.wait() and finish(*args))
     monkeypatch.setattr(ReadAhead, "take", lambda self: disk.awaited.set() or take_step(self))
     yield disk
     disk.released.set()

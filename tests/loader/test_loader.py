@@ -161,7 +161,7 @@ def test_stats_count_what_happened(counting, config):
 @needs_uring
 @pytest.mark.parametrize(("memory", "direct"), [(10**9, False), (30_000, True)])
 def test_o_direct_is_chosen_for_data_too_large_to_cache(counting, monkeypatch, memory, direct):
-    if machine.direct_alignment(counting._layout.shards[0].path) is None:
+    if machine.direct_alignment(counting._source.layout.shards[0].path) is None:
         pytest.skip("this filesystem has no O_DIRECT")
     monkeypatch.setattr(machine, "memory_limit", lambda: memory)
     with id_loader(counting, backend="uring") as loader:

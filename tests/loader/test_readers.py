@@ -17,7 +17,7 @@ import plast_uring as pu
 from plast_uring.engine import Backend, Ring, machine
 from plast_uring.errors import BackendError, storage_error
 from plast_uring.loader import reader_count
-from plast_uring.loader.chunks import Reader
+from plast_uring.loader.chunks import ChunkReader
 
 
 def with_readers(data, config, readers, **options):
@@ -28,14 +28,14 @@ def with_readers(data, config, readers, **options):
 @pytest.fixture
 def uneven(monkeypatch):
     """Every third chunk is late, so that later ones overtake it. Gives the threads that have read a chunk."""
-    threads, finish, calls = set(), Reader.finish, itertools.count()
+    threads, finish, calls = set(), ChunkReader.finish, itertools.count()
 
     def late(*args):
         threads.add(threading.current_thread())
         time.sleep(0.002 * (next(calls) % 3 == 1))
         return finish(*args)
 
-    monkeypatch.setattr(Reader, "finish", late)
+    monkeypatch.setattr(ChunkReader, "finish", late)
     return threads
 
 
@@ -93,14 +93,14 @@ def test_the_first_error_comes_at_the_same_step(tmp_path, config, uneven, fault,
 
 
 def test_a_chunk_that_cannot_be_planned_does_not_overtake_earlier_ones(counting, config, uneven, monkeypatch):
-    start = Reader.start
+    start = ChunkReader.start
 
-    def fail_from_step_20(reader, engine, schedule, cursor, *rest):
+    def fail_from_step_20(reader, schedule, cursor, *rest):
         if cursor.position >= 20 * 4:
             raise pu.errors.DataError(f"at {cursor.position}")
-        return start(reader, engine, schedule, cursor, *rest)
+        return start(reader, schedule, cursor, *rest)
 
-    monkeypatch.setattr(Reader, "start", fail_from_step_20)
+    monkeypatch.setattr(ChunkReader, "start", fail_from_step_20)
     for readers in (1, 4):
         *batches, (_, message, state) = history(with_readers(counting, config, readers), 50)
         assert len(batches) >= 20 and message == f"at {state['position']}"
@@ -126,7 +126,7 @@ def test_what_the_system_refuses_to_further_readers_is_no_error(documents, confi
     owner, name, error = {
         "engine": (Backend, "open", BackendError("the memlock limit is used up")),
         "thread": (threading.Thread, "start", RuntimeError("can't start new thread")),
-        "file": (Reader, "finish", storage_error(errno.EMFILE, "read a shard")),
+        "file": (ChunkReader, "finish", storage_error(errno.EMFILE, "read a shard")),
     }[refused]
     real, before, refusals = getattr(owner, name), threading.active_count(), []
 

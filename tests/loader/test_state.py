@@ -193,5 +193,5 @@ def test_other_processes_agree_on_order_and_state(counting):
     """
     loader = id_loader(counting, output="tokens")
     expected = f"{take(loader, 3)[2].tolist()} {loader.state_dict()}\n"
-    folder = counting._layout.shards[0].path.rpartition("/")[0]
+    folder = counting._source.layout.shards[0].path.rpartition("/")[0]
     assert {run_quietly(code, folder, env={"PYTHONHASHSEED": seed}) for seed in "12"} == {expected}

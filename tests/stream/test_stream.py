@@ -28,7 +28,8 @@ from rigs import Double, Real
 from servers import on
 
 import plast_uring as pu
-from plast_uring.stream import dealing, files, producer, walk, window_cache
+from plast_uring.stream import dealing, files, walk, window_cache
+from plast_uring.stream import rows as row_maker
 from plast_uring.stream.lane import Lane
 from plast_uring.text import lines, opening, parquet
 from plast_uring.tokenizer import encoders
@@ -192,11 +193,11 @@ def test_a_seed_keeps_its_order(tmp_path, monkeypatch):
         batches = first(source, 7, seq_len=200_000, seed=5)
         assert [int(some[0][:5]) for some in lane_texts(batches)] == [2134, 2621, 3180, 1411]
         assert xxhash.xxh3_64_hexdigest(batches.astype("<u2").tobytes()) == "d5bedf0f035e95e9"
-        for module, name in [(lines, "BATCH_BYTES"), (window_cache, "_KEPT_SIZE"), (producer, "_CHUNK_TOKENS")]:
+        for module, name in [(lines, "BATCH_BYTES"), (window_cache, "_KEPT_SIZE"), (row_maker, "_CHUNK_TOKENS")]:
             monkeypatch.setattr(module, name, 77_777)
         monkeypatch.setattr(window_cache, "_SET_ASIDE_SIZE", 1)
-        monkeypatch.setattr(producer, "_READING_THREADS", 1)
-        monkeypatch.setattr(producer, "_CHARACTERS_PER_TOKEN", 1)
+        monkeypatch.setattr(row_maker, "_READING_THREADS", 1)
+        monkeypatch.setattr(row_maker, "_CHARACTERS_PER_TOKEN", 1)
     parquet_batches = first(FIXTURES / "parquet_text_zephon_index/data", 9, seed=5)
     assert xxhash.xxh3_64_hexdigest(parquet_batches.astype("<u2").tobytes()) == "733b7a619669fb3b"
     assert lane_texts(first(source, 1, seq_len=5000, seed=6))[0][0] != lane_texts(batches)[0][0]
@@ -223,7 +224,7 @@ def test_position_p_is_the_next_row_of_its_lane_whatever_the_batch_size(corpus):
 
 @pytest.mark.parametrize(("output", "lanes"), [("tokens", 2), ("pairs", 5)])
 def test_resume_at_every_step_and_again(corpus, small_cuts, monkeypatch, output, lanes):
-    monkeypatch.setattr(producer, "_MAX_CHUNK_STEPS", 4)
+    monkeypatch.setattr(row_maker, "_MAX_CHUNK_STEPS", 4)
     source, options = stream(corpus[0]), {"seq_len": 290, "batch_size": 3, "output": output}
     with loader(source, lanes=lanes, **options) as made:
         states, batches = zip(*((made.state_dict(), next(iter(made))) for _ in range(40)), strict=True)
@@ -396,7 +397,7 @@ def test_scan_options_reach_pyarrow(corpus):
 def test_lanes_decode_a_compressed_file_once_and_in_bounded_memory(tmp_path, reads, monkeypatch):
     monkeypatch.setattr(window_cache, "_KEPT_SIZE", 2**20)
     monkeypatch.setattr(window_cache, "_SET_ASIDE_SIZE", 2**17)
-    for module, name in [(files, "WINDOW_SIZE"), (lines, "BATCH_BYTES"), (producer, "_CHUNK_TOKENS")]:
+    for module, name in [(files, "WINDOW_SIZE"), (lines, "BATCH_BYTES"), (row_maker, "_CHUNK_TOKENS")]:
         monkeypatch.setattr(module, name, 2**16)
     path = write(tmp_path / "a.jsonl.gz", [f"{i} " + "abc " * 250 for i in range(6000)])
     source = stream(path)
@@ -415,7 +416,7 @@ def test_lanes_that_share_a_long_file_of_uneven_documents_go_through_it_once(tmp
     """One that has a long document falls many windows behind. The sizes are scaled down."""
     for module, name in [(files, "WINDOW_SIZE"), (window_cache, "_KEPT_SIZE")]:
         monkeypatch.setattr(module, name, getattr(module, name) >> 8)
-    monkeypatch.setattr(producer, "_MAX_CHUNK_STEPS", 4)  # so that no lane reads ahead into its next epoch
+    monkeypatch.setattr(row_maker, "_MAX_CHUNK_STEPS", 4)  # so that no lane reads ahead into its next epoch
     rng, passes, real = random.Random(0), [], files.windows
     texts = [f"{i:05d}" + "a" * int(rng.lognormvariate(3, 1.5)) for i in range(9000)]
     source = stream(write(tmp_path / "a.jsonl.gz", texts))
@@ -500,7 +501,7 @@ def test_the_way_to_the_gpu(corpus, monkeypatch, framework, real):
     options = {"output": oracle.ALL_FIELDS, "dtype": "int32", "max_segments": 64}
     with loader(corpus[0], **options) as made:
         expected = take(made, 24)
-    monkeypatch.setattr(producer, "_MAX_CHUNK_STEPS", 2)  # so that slots are used again
+    monkeypatch.setattr(row_maker, "_MAX_CHUNK_STEPS", 2)  # so that slots are used again
     rig, batches = Real(framework) if real else Double(framework, Gpu(seed=1), monkeypatch), []
     with loader(corpus[0], **rig.options, **options) as made:
         for step in range(24):
@@ -547,7 +548,7 @@ def test_what_a_stream_cannot_do_is_refused(corpus, trained):
 
 @on()
 def test_a_url_gives_the_batches_and_states_of_a_local_copy(site, corpus, small_cuts, monkeypatch):
-    monkeypatch.setattr(producer, "_MAX_CHUNK_STEPS", 2)  # what is read ahead takes requests too
+    monkeypatch.setattr(row_maker, "_MAX_CHUNK_STEPS", 2)  # what is read ahead takes requests too
     source = stream(site.put(corpus[0]), storage_options=site.options)
     with loader(corpus[0]) as made:
         before, state, after = take(made, 25), made.state_dict(), take(made, 25)
@@ -618,3 +619,13 @@ def test_a_text_that_the_tokenizer_fails_on_names_its_file(tmp_path, monkeypatch
     monkeypatch.setattr(encoders._Bytes, "encode", fussy)
     with raises(ValueError, "the tokenizer failed", path, "no such token"):
         first(stream(path), 1, batch_size=1)
+
+
+def test_a_subclass_of_loader_takes_a_stream(tmp_path):
+    class Rows(pu.Loader):
+        def __init__(self, data):
+            super().__init__(data, seq_len=4, batch_size=1, output="tokens", shuffle=False)
+
+    (tmp_path / "a.txt").write_text("abcdefg")
+    with Rows(pu.TextStream(tmp_path / "a.txt", tokenizer="bytes")) as loader:
+        assert type(loader) is Rows and np.ravel(take(loader, 2)).tolist() == [*b"abcdefg", 256]

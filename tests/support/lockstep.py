@@ -4,7 +4,7 @@ import queue
 import threading
 from types import SimpleNamespace
 
-from plast_uring.loader import read_ahead as prefetch
+from plast_uring.loader import read_ahead, readers
 from plast_uring.loader.reader_count import ReaderCount
 
 
@@ -42,5 +42,5 @@ def reader_first(patch):
             self.count(1)
             return super().get()
 
-    patch.setattr(prefetch, "queue", SimpleNamespace(SimpleQueue=Handover, Empty=queue.Empty))
-    patch.setattr(prefetch, "ReaderCount", lambda _, *limits: ReaderCount(1, *limits))
+    patch.setattr(read_ahead, "queue", SimpleNamespace(SimpleQueue=Handover, Empty=queue.Empty))
+    patch.setattr(readers, "ReaderCount", lambda _, *limits: ReaderCount(1, *limits))

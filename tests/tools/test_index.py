@@ -72,10 +72,10 @@ def test_a_copy_with_its_index_is_the_same_data(tmp_path, capsys, monkeypatch, f
     indexed(capsys, tmp_path / "a", format)
     shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copy)
     (tmp_path / "a" / offline_index.NAME).unlink()
-    fingerprint = pu.open_dataset(tmp_path / "a")._fingerprint
+    fingerprint = pu.open_dataset(tmp_path / "a")._source.fingerprint
     if format != "arrow":
         monkeypatch.setattr(token_scan, "scan", lambda *a: pytest.fail("scanned"))
-    assert pu.open_dataset(tmp_path / "b")._fingerprint == fingerprint
+    assert pu.open_dataset(tmp_path / "b")._source.fingerprint == fingerprint
     assert documents_of(tmp_path / "b") == lists(DOCUMENTS)
 
 

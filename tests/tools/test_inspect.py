@@ -160,7 +160,7 @@ def test_a_step_of_a_mixture(capsys, tmp_path, data, packing):
     weights, options = [(0, {"web": 1, "code": 1}), (20, {"web": 1, "code": 3})], dict(seq_len=8, packing=packing)
     steps = run(pu.Mixture(datasets, weights), 12, batch_size=3, **options)
     (tmp_path / "state.json").write_text(json.dumps(steps[5][0]))
-    command = ["inspect", f"web={data._layout.shards[0].path.rpartition('/')[0]}", f"code={tmp_path / 'code'}"]
+    command = ["inspect", f"web={data._source.layout.shards[0].path.rpartition('/')[0]}", f"code={tmp_path / 'code'}"]
     command += ["--weights", json.dumps(weights), "--batch-size=3", "--world-size=2"]
     for number in (0, 4, 11):
         found = result(capsys, *command, f"--step={number}", *flags(options))["step"]

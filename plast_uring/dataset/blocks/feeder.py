@@ -33,9 +33,10 @@ class _Round:
 
 
 class Feeder:
-    """Stands before one engine, and is closed with it. Only the engine's thread writes to slots."""
+    """Stands before one engine, and takes the same calls. Only the engine's thread writes to slots."""
 
-    def __init__(self, blocks: CachedBlocks, config: Config) -> None:
+    def __init__(self, engine: Engine, blocks: CachedBlocks, config: Config) -> None:
+        self._engine = engine
         self._blocks = blocks
         self._first_file = len(blocks.first_blocks) - 1
         self._rounds: collections.deque[_Round] = collections.deque()
@@ -62,23 +63,27 @@ class Feeder:
             self._rounds.append(_Round(own, group, slot, group is groups[-1]))
         self._look_ahead()
 
-    def wait(self, engine: Engine) -> bool:
+    def wait(self) -> bool:
         while True:
             self._look_ahead()
             current = self._rounds.popleft()
             for future in current.making or ():
                 while not future.done():
-                    if engine.interrupted:
+                    if self._engine.interrupted:
                         return False
                     concurrent.futures.wait([future], _POLL_S)
                 future.result()
-            if not self._read(engine, current):
+            if not self._read(current):
                 return False
             if current.ends_job:
                 self._look_ahead()
                 return True
 
+    def interrupt(self) -> None:
+        self._engine.interrupt()
+
     def close(self) -> None:
+        self._engine.close()
         self._closed.set()
         for _ in self._threads:
             self._asked.put(None)
@@ -119,7 +124,8 @@ class Feeder:
             except Exception as error:
                 future.set_exception(error)
 
-    def _read(self, engine: Engine, current: _Round) -> bool:
+    def _read(self, current: _Round) -> bool:
+        engine = self._engine
         try:
             engine.submit(current.extents, current.slot)
             return engine.wait()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...dataset.dataset import Dataset
+from ...dataset import Source
 from ...deliver import Output
 from .base import Samples, common_dtype
 from .packed import Packed
@@ -12,5 +12,5 @@ PACKINGS = ("concat", "best_fit", "pad")
 __all__ = ["PACKINGS", "Samples", "common_dtype", "samples_of"]
 
 
-def samples_of(datasets: Sequence[Dataset], output: Output, packing: str, cache_dir: str) -> Samples:
-    return Windows(datasets, output) if packing == "concat" else Packed(datasets, output, packing, cache_dir)
+def samples_of(sources: Sequence[Source], output: Output, packing: str, cache_dir: str) -> Samples:
+    return Windows(sources, output) if packing == "concat" else Packed(sources, output, packing, cache_dir)

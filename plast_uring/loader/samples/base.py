@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...dataset.dataset import Dataset
+from ...dataset import Source
 from ...deliver import Output, Rows, Segments
 
 
@@ -17,19 +17,17 @@ class Placement(NamedTuple):
 
 
 class Samples:
-    """The samples of some sources, whose shards `Storage` joins into one stream in this order."""
+    """The samples of some sources, whose shards an `ExtentMap` joins into one stream in this order."""
 
     counts: list[int]
     plans: list[str | None]  # for each source, a digest of whatever decides its samples beside the tokens
 
-    def __init__(self, datasets: Sequence[Dataset], output: Output) -> None:
-        self.datasets = datasets
+    def __init__(self, sources: Sequence[Source], output: Output) -> None:
+        self.sources = sources
         self._output = output
-        self.dtype = common_dtype(dataset.dtype for dataset in datasets)
-        self.row_bytes = output.row_tokens * self.dtype.itemsize
-        sizes = [int(dataset._starts[-1]) for dataset in datasets]
+        sizes = [int(source.shard_starts[-1]) for source in sources]
         self.first_tokens = np.cumsum([0, *sizes[:-1]], dtype=np.int64)
-        self.first_tokens += np.array([dataset._first for dataset in datasets], np.int64)
+        self.first_tokens += np.array([source.first_token for source in sources], np.int64)
 
     def for_one_thread(self, among: int = 1) -> Self:
         """A copy that may map files, and shares the limit `among` so many. The original maps none, so it pickles."""

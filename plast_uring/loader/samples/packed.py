@@ -7,16 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import order
-from ...dataset.dataset import Dataset
+from ...dataset import Source
 from ...deliver import Output, Segments
 from .base import Placement, Samples
-from .plan import Plan
+from .plan import PackingPlan
 
 
 class Packed(Samples):
-    def __init__(self, datasets: Sequence[Dataset], output: Output, packing: str, cache_dir: str) -> None:
-        super().__init__(datasets, output)
-        self._plans = [Plan(dataset, packing, output.seq_len, cache_dir) for dataset in datasets]
+    def __init__(self, sources: Sequence[Source], output: Output, packing: str, cache_dir: str) -> None:
+        super().__init__(sources, output)
+        self._plans = [PackingPlan(source, packing, output.seq_len, cache_dir) for source in sources]
         self.counts = [plan.rows for plan in self._plans]
         self.plans = [plan.digest for plan in self._plans]
 
@@ -25,10 +25,12 @@ class Packed(Samples):
 
     def place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
         table = [  # rows of `Plan` in order/_packing.pyx
-            (plan.address, plan.record_bytes, plan.rows, first, dataset.num_tokens, dataset.dtype.itemsize)
-            for plan, first, dataset in zip(self._plans, self.first_tokens.tolist(), self.datasets, strict=True)
+            (plan.address, plan.record_bytes, plan.rows, first, source.num_tokens, source.dtype.itemsize)
+            for plan, first, source in zip(self._plans, self.first_tokens.tolist(), self.sources, strict=True)
         ]
-        found = order.unpack(np.array(table, np.int64), source_ids, sample_ids, self._output.seq_len, self.row_bytes)
+        found = order.unpack(
+            np.array(table, np.int64), source_ids, sample_ids, self._output.seq_len, self._output.row_bytes
+        )
         if isinstance(found, int):
             raise self._plans[found].discard()
         spans, first, ends, filled = found
@@ -36,4 +38,4 @@ class Packed(Samples):
 
     def tokens_in(self, source: int, samples: int) -> int:
         """By the mean of the source's rows."""
-        return samples * self.datasets[source].num_tokens // self.counts[source]
+        return samples * self.sources[source].num_tokens // self.counts[source]

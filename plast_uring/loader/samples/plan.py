@@ -15,8 +15,7 @@ import xxhash
 
 from ... import order
 from ..._memory import mapped_file
-from ...dataset import documents
-from ...dataset.dataset import Dataset
+from ...dataset import Source, documents
 from ...errors import DataError, trying_to
 from ...files import lock
 
@@ -25,12 +24,12 @@ _MAGIC = b"plast_uring plan"
 _TRAILER = struct.Struct("<16sQQQ8s")  # magic, version, rows, record bytes, XXH3 of the records
 
 
-class Plan:
+class PackingPlan:
     """Maps the plan of a dataset, after making it if the cache has none. A copy in another process does the same."""
 
-    def __init__(self, dataset: Dataset, packing: str, seq_len: int, cache_dir: str) -> None:
-        self._arguments = dataset, packing, seq_len, cache_dir
-        name = xxhash.xxh3_128_hexdigest(documents.identity(dataset).encode())
+    def __init__(self, source: Source, packing: str, seq_len: int, cache_dir: str) -> None:
+        self._arguments = source, packing, seq_len, cache_dir
+        name = xxhash.xxh3_128_hexdigest(documents.identity(source).encode())
         self._path = os.path.join(cache_dir, "plans", f"{name}-{packing}-{seq_len}.v{VERSION}")
         with trying_to(f"keep the plan of packed rows in {self._path} (cache_dir chooses the folder)"):
             if self._load():
@@ -38,12 +37,12 @@ class Plan:
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
             with lock.held(f"{self._path}.lock"):  # the other ranks wait here, and then find it made
                 if not self._load():
-                    self._make(dataset, packing, seq_len)
+                    self._make(source, packing, seq_len)
                     if not self._load():
                         raise self.discard()
 
     def __reduce__(self) -> Any:
-        return Plan, self._arguments
+        return PackingPlan, self._arguments
 
     def discard(self) -> DataError:
         """Remove a plan that turned out damaged, and say so."""
@@ -66,7 +65,7 @@ class Plan:
         self.digest: str = digest.hex()
         return (magic, version, record_bytes + 8 * rows + _TRAILER.size) == (_MAGIC, VERSION, size)
 
-    def _make(self, dataset: Dataset, packing: str, seq_len: int) -> None:
+    def _make(self, source: Source, packing: str, seq_len: int) -> None:
         digest, unfinished = xxhash.xxh3_64(), f"{self._path}.{uuid.uuid4().hex}.unfinished"
         try:
             with open(unfinished, "wb") as file, tempfile.TemporaryFile(dir=os.path.dirname(unfinished)) as table:
@@ -77,7 +76,7 @@ class Plan:
                     table.write(entries)
 
                 packer = order.Packer(seq_len, packing == "best_fit", write, os.path.dirname(unfinished))
-                for ends in documents.ends(dataset):
+                for ends in documents.ends(source):
                     packer.add(ends)
                 packer.flush()
                 table.seek(0)

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import order
-from ...dataset import documents
-from ...dataset.dataset import Dataset
+from ...dataset import Source, documents
 from ...deliver import Output, Rows, Segments
 from ...formats import Boundaries, Shards
 from .base import Placement, Samples
@@ -22,15 +21,15 @@ class Windows(Samples):
     _mapped: dict[int, Boundaries]
     _max_mapped: int
 
-    def __init__(self, datasets: Sequence[Dataset], output: Output) -> None:
-        super().__init__(datasets, output)
-        self.counts = [(dataset.num_tokens - output.row_tokens) // output.seq_len + 1 for dataset in datasets]
-        self.plans = [None] * len(datasets)
+    def __init__(self, sources: Sequence[Source], output: Output) -> None:
+        super().__init__(sources, output)
+        self.counts = [(source.num_tokens - output.row_tokens) // output.seq_len + 1 for source in sources]
+        self.plans = [None] * len(sources)
         self._needs_documents = output.needs_documents
         if self._needs_documents:
-            self._shards = Shards.joined([dataset._layout.shards for dataset in datasets])
+            self._shards = Shards.joined([source.layout.shards for source in sources])
             self._starts = self._shards.starts
-            self._separators = np.array([documents.separator(dataset) for dataset in datasets], np.int64)
+            self._separators = np.array([documents.separator(source) for source in sources], np.int64)
 
     def for_one_thread(self, among: int = 1) -> Self:
         own = copy.copy(self)
@@ -41,7 +40,9 @@ class Windows(Samples):
 
     def place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
         seq_len, row_tokens = self._output.seq_len, self._output.row_tokens
-        return Placement(*order.windows(source_ids, sample_ids, self.first_tokens, seq_len, row_tokens, self.row_bytes))
+        return Placement(
+            *order.windows(source_ids, sample_ids, self.first_tokens, seq_len, row_tokens, self._output.row_bytes)
+        )
 
     def segments(self, rows: Rows) -> Segments | None:
         if not self._needs_documents:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ...config import Config
-from ...dataset.dataset import open_dataset
+from ...dataset import open_dataset
 from ...engine.backend import uring_problem
-from ...loader.loader import Loader
+from ...loader import Loader
 from . import foreign_files, peer_loaders
 from .job import BATCH_SIZE, RING_BYTES, SEQ_LEN, UNIT, warm
 from .measure import Comparison, Results, medians

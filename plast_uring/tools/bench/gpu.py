@@ -18,7 +18,7 @@ from ...config import Config
 from ...deliver import cuda, find_target
 from ...engine import Ring
 from ...errors import DependencyError, DeviceError
-from ...loader.loader import Loader
+from ...loader import Loader
 from .job import BATCH_BYTES, BATCH_SIZE, RING_BYTES, SEQ_LEN, UNIT, shards_in, warm
 from .measure import Comparison, Results, medians
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...config import Config
-from ...loader.loader import Loader
+from ...loader import Loader
 
 SEQ_LEN = 2048
 BATCH_SIZE = 32

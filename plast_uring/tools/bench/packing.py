@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from ...config import Config
-from ...dataset.dataset import open_dataset
-from ...dataset.mixture import Mixture
+from ...dataset import Mixture, open_dataset
 from ...engine.backend import uring_problem
-from ...loader.loader import Loader
+from ...loader import Loader
 from . import data, peer_loaders
 from .job import BATCH_SIZE, RING_BYTES, SEQ_LEN, UNIT, warm
 from .measure import Comparison, Results, medians

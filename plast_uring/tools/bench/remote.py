@@ -18,7 +18,7 @@ from ...config import Config
 from ...errors import WorkerError
 from ...formats.native.manifest import Manifest
 from ...formats.native.writer import ShardWriter
-from ...loader.loader import Loader
+from ...loader import Loader
 from ...prepare import output
 from . import data, s3_server
 from .measure import Comparison, Results, medians

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata, util
 from pathlib import Path
 
-from ...dataset.dataset import open_dataset
+from ...dataset import open_dataset
 from ...errors import PlastError, WorkerError, trying_to
 from ...prepare.pool import usable_cores
 from ...tokenizer import encoders, tokenizer_files

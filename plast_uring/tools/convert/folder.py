@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ...dataset.dataset import Dataset
+from ...dataset import Source
 from ...errors import ArgumentError, ExistsError, trying_to
 from ...formats import detect, picking
 from ...formats.native import manifest
@@ -19,10 +19,10 @@ from ...prepare import output
 _OTHER_INDEXES = ("index.json", "_index.json", "state.json", "dataset_dict.json")
 
 
-def refuse_source(out: Path, dataset: Dataset) -> None:
+def refuse_source(out: Path, dataset: Source) -> None:
     if not out.is_dir():
         return
-    for shard in dataset._layout.shards:
+    for shard in dataset.layout.shards:
         for folder in {os.path.dirname(shard.path), os.path.dirname(os.path.realpath(shard.path))}:
             if os.path.isdir(folder) and os.path.samefile(folder, out):
                 raise ArgumentError(f"{out} holds the source ({shard.path}). Choose another folder for the output.")

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from ... import arguments, progress
-from ...dataset import documents
-from ...dataset.dataset import Dataset
+from ...dataset import Source, documents
 from ...errors import ArgumentError, trying_to
 from ...files import paths, remote
 from ...formats import detect
 from ...prepare import output
 from ...tokenizer import load, of_dataset
 from . import folder, to_llmc, to_native, to_parquet, to_plast, upload
-from .reading import STEP, Plan, Source
+from .reading import STEP, Plan, SourcePass
 
 FORMATS: dict[str, Any] = {module.NAME: module for module in (to_native, to_plast, to_llmc, to_parquet)}
 
@@ -35,7 +34,7 @@ class Summary:
 
 
 def convert(
-    dataset: Dataset,
+    dataset: Source,
     out: arguments.PathLike,
     to: str,
     *,
@@ -48,7 +47,7 @@ def convert(
     """Write the same tokens into a folder or URL. `shard_size` counts them uncompressed; None gives one shard."""
     module = FORMATS[arguments.choice("to", to, FORMATS)]
     shard_bytes = arguments.MAX_INT if shard_size is None else arguments.size("shard_size", shard_size, 4)
-    known = of_dataset(dataset._layout, None if tokenizer is None else load(tokenizer))
+    known = of_dataset(dataset.layout, None if tokenizer is None else load(tokenizer))
     definition = known.definition if known and module is to_native else None
     patterns = [other.FILES for other in FORMATS.values()]
     if remote.is_remote(out):
@@ -68,7 +67,7 @@ def convert(
         output.clear(work, keep=[output.JOB_FILE])
         try:
             with progress.bar("Converting", dataset.num_tokens) as bar, trying_to(f"write to {place}"):
-                source = Source(plan, module.DTYPES[plan.dtype.name], bar.update)
+                source = SourcePass(plan, module.DTYPES[plan.dtype.name], bar.update)
                 runs = source.runs(module.WINDOW, module.MAX_DOCUMENT)
                 by_shard = itertools.groupby(runs, lambda run: run.shard)
                 shards = [module.write(work / f"draft-{number}", own, plan) for number, own in by_shard]
@@ -87,7 +86,7 @@ def _dtype(plan: Plan, module: Any, wanted: str | None) -> np.dtype[Any]:
     dataset, highest, limits = plan.dataset, plan.highest_declared, module.DTYPES
     names = list(limits) if wanted is None else [arguments.choice(f"out_dtype for {module.NAME}", wanted, limits)]
     narrow = limits[names[0]]
-    if len(names) > 1 and not plan.tokenizer and dataset._highest_id > narrow and dataset._layout.highest_id is None:
+    if len(names) > 1 and not plan.tokenizer and dataset.highest_id > narrow and dataset.layout.highest_id is None:
         with progress.bar("Finding the highest id", dataset.num_tokens) as bar:
             for start in range(0, dataset.num_tokens, STEP):
                 tokens = dataset.read(start, min(start + STEP, dataset.num_tokens))
@@ -101,7 +100,7 @@ def _dtype(plan: Plan, module: Any, wanted: str | None) -> np.dtype[Any]:
 
 
 def _notes(plan: Plan, module: Any) -> list[str]:
-    dataset, layout, notes = plan.dataset, plan.dataset._layout, []
+    dataset, layout, notes = plan.dataset, plan.dataset.layout, []
     if (table := detect.table_of(layout, layout.shards[0])) and (others := set(table.columns()) - {layout.column}):
         notes.append(f"Only the column {layout.column!r} was written, and not {', '.join(map(repr, sorted(others)))}.")
     if module in (to_native, to_parquet) and not documents.are_known(dataset):

@@ -8,8 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ...dataset import documents
-from ...dataset.dataset import Dataset
+from ...dataset import Source, documents
 from ...errors import ArgumentError, DataError
 from ...files import access
 from ...tokenizer import Tokenizer
@@ -21,7 +20,7 @@ STEP = 2**21  # tokens that are read at once
 class Plan:
     """What a format's module may ask about the conversion."""
 
-    dataset: Dataset
+    dataset: Source
     dtype: np.dtype[Any]
     tokenizer: Tokenizer | None
     shard_tokens: int = 0  # a shard ends before the document that would take it past so many
@@ -30,7 +29,7 @@ class Plan:
     @property
     def highest_declared(self) -> int:
         """By the tokenizer, the manifest or the EOS; 0 if there is none of them."""
-        layout = self.dataset._layout
+        layout = self.dataset.layout
         return max(layout.highest_id or 0, layout.eos or 0, self.tokenizer.highest_id if self.tokenizer else 0)
 
 
@@ -42,7 +41,7 @@ class Run(NamedTuple):
     tokens: Iterator[NDArray[Any]]  # in parts of the output's type, to be used up before the next run
 
 
-class Source:
+class SourcePass:
     def __init__(self, plan: Plan, limit: int, advance: Callable[[int], object]) -> None:
         """`limit` is the highest id that the output can hold. `advance` is told the tokens that have been read."""
         self._plan, self._dataset, self._limit, self._advance = plan, plan.dataset, limit, advance
@@ -81,8 +80,8 @@ class Source:
     def _tokens(self, start: int, stop: int) -> Iterator[NDArray[Any]]:
         plan = self._plan
         while start < stop:
-            number, within = self._dataset._shard_at(self._dataset._first + start)
-            shard = self._dataset._layout.shards[number]
+            number, within = self._dataset.shard_at(start)
+            shard = self._dataset.layout.shards[number]
             tokens = self._dataset.read(start, min(stop, start + STEP, start + shard.tokens - within))
             if shard.checksum and not within:
                 self._digest = xxhash.xxh3_64()

@@ -43,7 +43,7 @@ def write(draft: Path, runs: Iterable[Run], plan: Plan) -> manifest.ShardEntry:
 
 
 def finish(work: Path, shards: list[manifest.ShardEntry], plan: Plan) -> dict[str, str]:
-    layout, tokenizer, entries = plan.dataset._layout, plan.tokenizer, []
+    layout, tokenizer, entries = plan.dataset.layout, plan.tokenizer, []
     names: dict[str, str] = {}
     for number, shard in enumerate(shards):
         name = native.shard_name(number)

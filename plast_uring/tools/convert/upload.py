@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...dataset.dataset import Dataset
+from ...dataset import Source
 from ...errors import ArgumentError, trying_to
 from ...files import access, remote
 from ...formats.native import manifest
@@ -18,9 +18,9 @@ from . import folder
 
 
 class Destination:
-    def __init__(self, out: Any, storage_options: remote.StorageOptions | None, dataset: Dataset) -> None:
+    def __init__(self, out: Any, storage_options: remote.StorageOptions | None, dataset: Source) -> None:
         self.url, self._tree = upload.destination(out, storage_options)
-        for shard in dataset._layout.shards:
+        for shard in dataset.layout.shards:
             if os.path.dirname(shard.path) == self.url:
                 raise ArgumentError(f"{self.url} holds the source ({shard.path}). Choose another URL for the output.")
 

@@ -8,9 +8,7 @@ from numpy.typing import DTypeLike
 
 from ... import arguments
 from ...config import Config
-from ...dataset import documents
-from ...dataset.dataset import Dataset
-from ...dataset.mixture import Mixture
+from ...dataset import Dataset, Mixture, Source, Sources, documents, sources_of
 from ...errors import ArgumentError, RangeError
 from ...tokenizer import Tokenizer, load, of_dataset
 from ..contents import Contents
@@ -50,7 +48,7 @@ class Inspector:
         options["storage_options"] = storage_options
         self._mixture = data if isinstance(data, Mixture) else None
         if isinstance(data, Mixture):
-            self._sources = [Contents(dataset, **options) for dataset in data._datasets]
+            self._sources = [Contents(Dataset(source), **options) for source in sources_of(data).sources]
         else:
             self._sources = [Contents(data, **options, config=None if isinstance(data, Dataset) else config)]
         self._config = config
@@ -62,7 +60,7 @@ class Inspector:
             files = [{"path": t.file.path, "bytes": t.file.size, "rows": count} for t, count in self._counted_tables]
             totals = {key: sum(file[key] for file in files) for key in ("bytes", "rows")}
             return {"format": self._contents.format, "tokens": None, **totals, "shards": files}
-        data, layout = self._dataset, self._dataset._layout
+        data, layout = self._dataset, self._dataset.layout
         shards = [
             {
                 "path": s.path,
@@ -95,7 +93,7 @@ class Inspector:
             return {"tokens": self._dataset.read(*pieces.document_span(self._dataset, i))}
         if isinstance(self._contents._source, Dataset):  # it may be a part of its shards
             pieces.document_span(self._dataset, i)
-            left += self._dataset._first_document
+            left += self._dataset.first_document
         for table in self._tables:
             if 0 <= left < (count := table.count()):
                 return dict(table.row(left))
@@ -118,7 +116,7 @@ class Inspector:
 
     def tokens(self, start: int, stop: int) -> list[dict[str, Any]]:
         """Any range of tokens, as pieces like that of `document`: one for each shard and document in it."""
-        self._dataset.read(start, stop)  # checks the range
+        Dataset(self._dataset).read(start, stop)  # checks the range
         return self._pieces(self._dataset, int(start), int(stop))
 
     def step(
@@ -141,21 +139,22 @@ class Inspector:
             loader_arguments: Those of the run's `Loader`. Without `rank`, the rows of all ranks are given.
         """
         given = {"config": self._config} | loader_arguments
-        with steps.open_loader(self._mixture or self._dataset, state, given) as loader:
-            cursor = steps.cursor_of(loader, step, after, epoch, state is not None)
-            datasets, names, seq_len = loader._samples.datasets, loader._names, loader._output.seq_len
-            rows = [
-                {
-                    "rank": row.rank,
-                    "row": row.number,
-                    "source": names[row.source] if names else None,
-                    "sample": row.sample if row.spans else None,
-                    "padding": max(0, seq_len - sum(stop - start for start, stop in row.spans)),
-                    "pieces": [piece for span in row.spans for piece in self._pieces(datasets[row.source], *span)],
-                }
-                for row in steps.rows(loader, cursor, loader_arguments.get("rank"))
-            ]
-            return {**cursor._asdict(), "seq_len": seq_len, "packing": loader._packing, "rows": rows}
+        data = Sources([self._dataset], [], []) if self._mixture is None else sources_of(self._mixture)
+        run, saved = steps.steps_of(data, state, given)
+        cursor = steps.cursor_of(run, None if state is None else saved, step, after, epoch)
+        seq_len = run.settings.seq_len
+        rows = [
+            {
+                "rank": row.rank,
+                "row": row.number,
+                "source": data.names[row.source] if data.names else None,
+                "sample": row.sample if row.spans else None,
+                "padding": max(0, seq_len - sum(stop - start for start, stop in row.spans)),
+                "pieces": [piece for span in row.spans for piece in self._pieces(data.sources[row.source], *span)],
+            }
+            for row in steps.rows(run, cursor, loader_arguments.get("rank"))
+        ]
+        return {**cursor._asdict(), "seq_len": seq_len, "packing": run.settings.packing, "rows": rows}
 
     def html(self, path: arguments.PathLike, *, seq_len: int = 2048, step: Mapping[str, Any] | None = None) -> None:
         """Write one self-contained page: the summary, the plots, and the packed rows at `seq_len`.
@@ -185,7 +184,7 @@ class Inspector:
         page.write(place, report | extra)
         return report
 
-    def _pieces(self, dataset: Dataset, start: int, stop: int) -> list[dict[str, Any]]:
+    def _pieces(self, dataset: Source, start: int, stop: int) -> list[dict[str, Any]]:
         return [pieces.describe(dataset, self._tokenizer, *piece) for piece in pieces.cut(dataset, start, stop)]
 
     @property
@@ -199,7 +198,7 @@ class Inspector:
         return self._contents.has_tokens
 
     @property
-    def _dataset(self) -> Dataset:
+    def _dataset(self) -> Source:
         if not self._has_tokens:
             raise ArgumentError(
                 f"{self._tables[0].file.path} has no column of tokens, so only its rows can be seen (--row). "
@@ -218,5 +217,5 @@ class Inspector:
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer | None:
         """The ids of a mixture's sources mean the same, so one's tokenizer serves all."""
-        found = [of_dataset(source.dataset._layout, self._given) for source in self._sources]
+        found = [of_dataset(source.dataset.layout, self._given) for source in self._sources]
         return next(filter(None, found), None)

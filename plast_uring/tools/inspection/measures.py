@@ -8,20 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import order, progress
-from ...dataset import documents
-from ...dataset.dataset import Dataset
+from ...dataset import Source, documents
 
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 
-def measure(dataset: Dataset, seq_len: int | None, pictured_rows: int = 0) -> dict[str, Any]:
+def measure(source: Source, seq_len: int | None, pictured_rows: int = 0) -> dict[str, Any]:
     """`padding` at a length; and where documents are known, `lengths`, and for a page the first rows as `packed`."""
     tally: collections.Counter[int] = collections.Counter()  # small: n tokens allow about sqrt(2n) different lengths
-    packings = None if seq_len is None else _Packings(dataset, seq_len, pictured_rows)
+    packings = None if seq_len is None else _Packings(source, seq_len, pictured_rows)
     found: dict[str, Any] = {}
-    if documents.are_known(dataset):
-        with progress.bar("Measuring", dataset.num_tokens) as bar:
-            for part in documents.lengths(dataset):
+    if documents.are_known(source):
+        with progress.bar("Measuring", source.num_tokens) as bar:
+            for part in documents.lengths(source):
                 tally.update(dict(zip(*(own.tolist() for own in np.unique(part, return_counts=True)), strict=True)))
                 if packings:
                     packings.add(part)
@@ -50,8 +49,8 @@ def _lengths(tally: collections.Counter[int]) -> dict[str, Any]:
 class _Packings:
     """By the packer that a loader uses, so the rows are those that it would give."""
 
-    def __init__(self, dataset: Dataset, seq_len: int, pictured_rows: int) -> None:
-        self._total, self._seq_len, self._count = dataset.num_tokens, seq_len, pictured_rows
+    def __init__(self, source: Source, seq_len: int, pictured_rows: int) -> None:
+        self._total, self._seq_len, self._count = source.num_tokens, seq_len, pictured_rows
         self._first_group = group = list[bytes]()
 
         def keep_first(records: Any, entries: Any) -> None:

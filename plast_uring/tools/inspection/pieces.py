@@ -6,49 +6,48 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset import documents
-from ...dataset.dataset import Dataset
+from ...dataset import Source, documents
 from ...errors import RangeError
 from ...tokenizer import Tokenizer
 
 
-def describe(dataset: Dataset, tokenizer: Tokenizer | None, start: int, stop: int, number: Any) -> dict[str, Any]:
+def describe(dataset: Source, tokenizer: Tokenizer | None, start: int, stop: int, number: Any) -> dict[str, Any]:
     """`number` is that of the document, or None."""
-    ids, shards = dataset.read(start, stop).tolist(), dataset._layout.shards
-    shard = shards[min(dataset._shard_at(dataset._first + start)[0], len(shards) - 1)]
+    ids, shards = dataset.read(start, stop).tolist(), dataset.layout.shards
+    shard = shards[min(dataset.shard_at(start)[0], len(shards) - 1)]
     text = None if tokenizer is None else tokenizer.decode(ids)
     return {"shard": shard.path, "document": number, "start": start, "ids": ids, "text": text}
 
 
-def document_span(dataset: Dataset, number: int) -> tuple[int, int]:
+def document_span(source: Source, number: int) -> tuple[int, int]:
     """Without an index, the separators before it are counted."""
-    count = dataset.num_documents
+    count = source.num_documents
     if count is None:
         count = done = 0
-        for part in documents.lengths(dataset):
+        for part in documents.lengths(source):
             if 0 <= (own := number - count) < len(part):
                 start = done + int(part[:own].sum())
                 return start, start + int(part[own])
             count, done = count + len(part), done + int(part.sum())
     elif 0 <= number < count:
-        return dataset._span(number)
-    raise RangeError(f"there is no document {number}: {dataset} has documents 0 to {count - 1}")
+        return source.span(number)
+    raise RangeError(f"there is no document {number}: {source} has documents 0 to {count - 1}")
 
 
-def cut(dataset: Dataset, start: int, stop: int) -> Iterator[tuple[int, int, int | None]]:
+def cut(source: Source, start: int, stop: int) -> Iterator[tuple[int, int, int | None]]:
     """Each piece's first token, its end, and the number of its document where an index has that."""
-    eos = dataset._layout.eos
+    eos = source.layout.eos
     while start < stop:
-        shard, within = dataset._shard_at(dataset._first + start)
-        end = min(stop, start - within + dataset._layout.shards[shard].tokens)
-        if (count := dataset.num_documents) is not None:
-            number = bisect.bisect_right(range(count), start, key=lambda i: dataset._span(i)[1])
+        shard, within = source.shard_at(start)
+        end = min(stop, start - within + source.layout.shards[shard].tokens)
+        if (count := source.num_documents) is not None:
+            number = bisect.bisect_right(range(count), start, key=lambda i: source.span(i)[1])
             while start < end:
-                if (own_end := min(end, dataset._span(number)[1])) > start:
+                if (own_end := min(end, source.span(number)[1])) > start:
                     yield start, own_end, number
                 start, number = own_end, number + 1
         else:
-            inner = [] if eos is None else (start + 1 + np.flatnonzero(dataset.read(start, end - 1) == eos)).tolist()
+            inner = [] if eos is None else (start + 1 + np.flatnonzero(source.read(start, end - 1) == eos)).tolist()
             for own_end in (*inner, end):
                 yield start, own_end, None
                 start = own_end

@@ -1,0 +1,38 @@
+"""How large blocks are: those that a block shuffle moves, and those in which remote shards are fetched."""
+
+from ..config import Config
+from ..order import Schedule
+from .blocks.ranges import Grid
+from .source import Source
+
+# The default order depends on these three, so they can never change.
+_MIN_BLOCK_TOKENS = 2**17
+_MAX_BLOCK_TOKENS = 2**20  # 2 MiB of uint16, at which a request costs little beside its bytes
+_MIN_BLOCKS = 256  # blocks grow only while there are so many
+_MIN_FETCH_TOKENS = 1024
+_LONG_FETCH_BYTES = 4 * 2**20
+_FETCHES_PER_LANE = 5
+
+
+def default_block_tokens(source: Source) -> int:
+    """For a block shuffle. It must not matter where the dataset lies."""
+    return max(_MIN_BLOCK_TOKENS, min(source.num_tokens // _MIN_BLOCKS, _MAX_BLOCK_TOKENS), source.layout.block_tokens)
+
+
+def grid_for(source: Source, schedule: Schedule, seq_len: int, row_tokens: int, config: Config) -> Grid:
+    """How to cut remote shards, so that a rank fetches the runs of tokens that it reads and little else."""
+    width, alone = source.dtype.itemsize, schedule.world_size == 1
+    if isinstance(config.fetch_size, int):
+        shortest = longest = config.fetch_size // width
+    else:
+        shortest = _MIN_FETCH_TOKENS
+        longest = max(_MIN_BLOCK_TOKENS, min(_LONG_FETCH_BYTES, config.cache_size // 16) // width)
+        if schedule.shuffle == "block" and not alone:
+            # At the end of an epoch each lane begins in the middle of a run, and what is fetched there is fetched by
+            # two ranks. So that must be a small part of the data.
+            longest = min(longest, max(2 * shortest, source.num_tokens // (_FETCHES_PER_LANE * schedule.lanes)))
+    if alone and not schedule.shuffle:
+        return Grid(longest)
+    run_tokens = min(schedule.block_samples * seq_len, source.num_tokens)
+    tokens = run_tokens * max(1, shortest // run_tokens)
+    return Grid(tokens, source.first_token, row_tokens - seq_len, parts=-(-run_tokens // longest))
