@@ -103,3 +103,7 @@ def trying_to(action: str) -> Iterator[None]:
         raise
     except OSError as error:
         raise storage_error(error.errno, action, str(error)) from error
+
+
+def damaged(path: str, reason: str) -> DataError:
+    return DataError(f"{path} is damaged: {reason}. Copy it again, or write it again.")

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from .._gather import copy_ranges
 from ..engine import PAGE
 from ..files import parallel
-from ..files.access import read_exactly
 from ..files.cache import Cache
 from ..formats import Layout, Shard, Shards
 from ..order._extents import into_blocks, locate
@@ -122,8 +121,8 @@ def _read_together(shard: Shard, extents: NDArray[np.int64], out: NDArray[np.uin
     _, offsets, lengths, places = extents.T
     first, size = int(offsets[0]), int(offsets[-1] + lengths[-1] - offsets[0])
     if len(extents) == 1:
-        read_exactly(shard.path, first, out[places[0] : places[0] + size].data, shard.status)
+        shard.file.read_into(first, out[places[0] : places[0] + size].data)
     else:
         content = np.empty(size, np.uint8)
-        read_exactly(shard.path, first, content.data, shard.status)
+        shard.file.read_into(first, content.data)
         copy_ranges(content, offsets - first, lengths, out, places)

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._gather import copy_ranges
-from . import _probe, access, parallel
-from .access import File
+from . import _probe, parallel
+from .file import File, Stat, Status
+from .paths import any_remote
+from .remote import Url
 
 _PARTS = 32  # into which the files are cut for the threads
 _MIN_PART = 16
@@ -21,17 +23,17 @@ class FileList:
 
     def __init__(self, paths: Sequence[str], table: NDArray[np.int64]) -> None:
         self.paths = paths  # those of remote files are `Url`s, which know their objects
-        self.table = table  # a row of `access.Stat` for each
+        self.table = table  # a row of `Stat` for each
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, number: int) -> File:
         path = self.paths[number]
-        if self.is_remote and access.is_url(path):
-            return access.find(path)
+        if isinstance(path, Url):
+            return File.at(path)
         size, inode, *times = self.table[number].tolist()
-        return File(path, access.Stat(size, inode % 2**64, *times))
+        return File(path, Stat(size, inode % 2**64, *times))
 
     @property
     def sizes(self) -> NDArray[np.int64]:
@@ -39,7 +41,7 @@ class FileList:
 
     @functools.cached_property
     def is_remote(self) -> bool:
-        return "://" in "".join(self.paths) and any(map(access.is_url, self.paths))
+        return any_remote(self.paths)
 
     def read(self, offsets: Any, lengths: Any) -> NDArray[np.uint8]:
         """Ranges that lie within their files, joined. Both arguments broadcast to a row of them for each file."""
@@ -59,9 +61,9 @@ class FileList:
         def read_part(part: slice) -> None:
             if remote or not _probe.read(_names(self.paths[part]), self.table[part], ranges[part], out):
                 for number in range(len(self))[part]:
-                    path, status = self[number]
+                    file = self[number]
                     for offset, length, place in ranges[number].tolist():
-                        access.read_exactly(path, offset, out[place : place + length].data, status)
+                        file.read_into(offset, out[place : place + length].data)
 
         remote = self.is_remote
         _in_parts(read_part, len(self), remote)
@@ -80,16 +82,14 @@ class Loaded(FileList):
 
 
 def find(paths: Sequence[str], listed_sizes: NDArray[np.int64] | None = None) -> FileList:
-    """Like `access.find` for each; or `find_listed`, given the sizes from a manifest. The caller compares those."""
+    """Like `File.at` for each; or `File.promised`, given the sizes from a manifest. The caller compares those."""
     found = FileList(own := list(paths), np.empty((len(paths), 4), np.int64))
 
     def look(part: slice) -> None:
         if remote or not _probe.look(_names(own[part]), found.table[part]):
             for number in range(len(own))[part]:
                 path = own[number]
-                file = (
-                    access.find(path) if listed_sizes is None else access.find_listed(path, int(listed_sizes[number]))
-                )
+                file = File.at(path) if listed_sizes is None else File.promised(path, int(listed_sizes[number]))
                 own[number], found.table[number] = file.path, row(file.status)
 
     remote = found.is_remote
@@ -100,7 +100,7 @@ def find(paths: Sequence[str], listed_sizes: NDArray[np.int64] | None = None) ->
     return found
 
 
-def row(status: access.Status) -> list[int]:
+def row(status: Status) -> list[int]:
     fields = status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
     return [(value + 2**63) % 2**64 - 2**63 for value in fields]
 

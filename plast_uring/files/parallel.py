@@ -4,7 +4,6 @@ import collections
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
 from typing import TypeVar
 
 from .remote import is_url
@@ -27,7 +26,7 @@ def in_order(function: Callable[[T], R], items: Sequence[T], remote: bool = Fals
     pending: collections.deque[Future[R]] = collections.deque()
     try:
         for item in items:
-            pending.append(pool.submit(copy_context().run, function, item))  # the context tells a URL's server
+            pending.append(pool.submit(function, item))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         while pending:

@@ -1,23 +1,58 @@
-"""Finding files, in an order that is the same on every machine."""
+"""Paths: where they lead, and an order that is the same on every machine.
+
+A local path is a string. A remote one is a `Url`, a string that knows its server. Cutting or joining one gives a plain
+string, so derive paths with `Folder` or with what is here.
+"""
 
 import functools
-import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .. import arguments
-from ..errors import ArgumentError, MissingError, trying_to
-from .remote import opening
+from .remote import Tree, Url, is_url
 
 _DIGITS = re.compile("([0-9]+)")
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
+def server_of(path: str) -> Tree | None:
+    if isinstance(path, Url):
+        return path.tree
+    if is_url(path):  # on the local disk it would merely seem to be missing
+        raise AssertionError(f"{path} has lost its server")
+    return None
+
+
+def any_remote(paths: Iterable[str]) -> bool:
+    return Url in set(map(type, paths))
+
+
+def exists(path: str) -> bool:
+    return tree.exists(str(path)) if (tree := server_of(path)) else os.path.lexists(path)
+
+
+def is_folder(path: str) -> bool:
+    return tree.is_folder(str(path)) if (tree := server_of(path)) else os.path.isdir(path)
+
+
+def real(path: str) -> str:
+    return path if is_url(path) else os.path.realpath(path)
+
+
+def swap_suffix(path: str, old: str, new: str) -> str:
+    return on_servers_of([path], [path.removesuffix(old) + new])[0]
+
+
+def on_servers_of(originals: Sequence[str], derived: list[str]) -> list[str]:
+    """Each derived path, on the server of its original."""
+    if not any_remote(originals):
+        return derived
+    return [Url(new, old.tree) if isinstance(old, Url) else new for old, new in zip(originals, derived, strict=True)]
+
+
 def natural_order(paths: Iterable[str]) -> list[str]:
     """Sort folder by folder, with runs of digits compared as numbers: 2 comes before 10."""
-
     paths = list(paths)
     shapes = set(without_digits("\0".join(paths)).split("\0"))
     # Where the numbers are padded and the names differ only in those and in their suffix, text sorts the same.
@@ -36,32 +71,6 @@ def natural_order(paths: Iterable[str]) -> list[str]:
 def without_digits(text: str) -> str:
     """With a zero for each digit."""
     return text.encode(errors="surrogatepass").translate(_ZEROS).decode(errors="surrogatepass")
-
-
-def expand(name: str, sources: Any) -> list[tuple[str, bool]]:
-    """Turn a path, a glob or a list of them into absolute paths, each with whether a glob found it.
-
-    A URL must be an address from a `remote.Opener`.
-    """
-    items = sources if isinstance(sources, list | tuple) else [sources]
-    if not items:
-        raise ArgumentError(f"{name} is an empty list. Name at least one file, folder or glob.")
-    found: list[tuple[str, bool]] = []
-    for item in items:
-        if opening.is_remote(item):
-            places = dict(opening.expand(item))
-            found.extend((place, places[place]) for place in natural_order(places))
-            continue
-        path = arguments.path(name, item)
-        if os.path.lexists(path) or not re.search(r"[*?\[]", path):
-            with trying_to(f"open {path}"):
-                os.stat(path)
-            found.append((absolute(path), False))
-        elif matches := glob.glob(path, recursive=True):
-            found.extend((absolute(match), True) for match in natural_order(set(matches)))
-        else:
-            raise MissingError(f"no file matches {path}. Check the pattern and the working directory.")
-    return found
 
 
 def common_folder(files: Iterable[str]) -> str:

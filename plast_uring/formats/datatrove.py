@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, printable
-from ..files import access, parallel
-from . import picking, raw
+from ..errors import DataError, damaged, printable
+from ..files import File, Status, finder, parallel, paths
+from . import raw
 from .layout import Boundaries, Layout, Request, Shards
 from .tables.scan_cache import rises
 
@@ -26,8 +26,8 @@ def recognises(request: Request) -> bool:
 
 def describe(request: Request) -> Layout:
     for index in request.with_suffix((".ds.index",)):
-        access.find(index.removesuffix(".index"))  # a shard that is lost must not go unnoticed
-    files = picking.shards(request, SUFFIXES, _SIDECARS)
+        File.at(paths.swap_suffix(index, ".index", ""))  # a shard that is lost must not go unnoticed
+    files = finder.shards(request, SUFFIXES, _SIDECARS)
     found = list(parallel.in_order(_examine, files))
     dtype = raw.told_dtype([(path, dtype) for path, (dtype, _) in zip(files, found, strict=True)], request)
     bare = raw.whole_files(files, dtype)
@@ -36,7 +36,7 @@ def describe(request: Request) -> Layout:
     if sum(ends.file.size for ends in indexes) <= raw.CHECKED_AT_OPEN and not shards[0].is_remote:
         for ends in indexes:
             ends.boundaries()
-    if access.exists(f"{files[0]}.loss"):
+    if paths.exists(paths.swap_suffix(files[0], "", ".loss")):
         message = f"{files[0]}.loss masks some tokens, and is not read: the loss will count all of them."
         warnings.warn(printable(message), RuntimeWarning, stacklevel=4)
     return Layout(NAME, dtype, Shards.of(shards))
@@ -44,19 +44,19 @@ def describe(request: Request) -> Layout:
 
 def _examine(path: str) -> "tuple[np.dtype[Any] | None, _Ends | None]":
     """The type, if the files beside a shard tell it, and its documents."""
-    size, width, ends = access.find(path).size, None, None
-    if access.exists(metadata := f"{path}.metadata"):
-        lines = access.head(metadata, _MAX_METADATA_BYTES).splitlines()
+    file = File.at(path)
+    size, width, ends = file.size, None, None
+    if metadata := file.sidecar(".metadata"):
+        lines = metadata.read(0, _MAX_METADATA_BYTES).splitlines()
         if len(lines) < 2 or not lines[1].strip().isdigit() or len(lines[1]) > 20:
-            raise access.damaged(metadata, "its second line is not a count of tokens")
-        width = _width(path, size, metadata, int(lines[1]))
+            raise damaged(metadata.path, "its second line is not a count of tokens")
+        width = _width(path, size, metadata.path, int(lines[1]))
         _, bar, stated = lines[0].strip().rpartition(b"|")
         if bar and width and stated != b"%d" % width:
-            raise _misfit(path, size, metadata, int(lines[1]))
-    if access.exists(f"{path}.index"):
-        index = access.find(f"{path}.index")
+            raise _misfit(path, size, metadata.path, int(lines[1]))
+    if index := file.sidecar(".index"):
         if index.size % 8:
-            raise access.damaged(index.path, "its size is no multiple of 8")
+            raise damaged(index.path, "its size is no multiple of 8")
         tokens = int.from_bytes(index.read(max(0, index.size - 8), 8), "little")
         own = _width(path, size, index.path, tokens)
         if width not in (None, own):
@@ -80,7 +80,7 @@ def _misfit(path: str, size: int, witness: str, tokens: int) -> DataError:
 
 @dataclass(frozen=True)
 class _Ends:
-    file: access.File
+    file: File
     tokens: int
 
     @property
@@ -88,7 +88,7 @@ class _Ends:
         return self.file.size // 8
 
     @property
-    def status(self) -> access.Status:
+    def status(self) -> Status:
         return self.file.status
 
     def span(self, document: int) -> tuple[int, int]:
@@ -97,7 +97,7 @@ class _Ends:
 
     def boundaries(self) -> Boundaries:
         if not self._in_order:
-            raise access.damaged(self.file.path, "its documents are out of order")
+            raise damaged(self.file.path, "its documents are out of order")
         return Boundaries(self.file.path, self.file.mapped().view("<i8"))
 
     @functools.cached_property

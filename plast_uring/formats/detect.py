@@ -12,7 +12,6 @@ import collections
 import dataclasses
 import functools
 import importlib
-import itertools
 import os
 import pkgutil
 from collections.abc import Collection, Iterator
@@ -23,16 +22,14 @@ from numpy.typing import DTypeLike
 from .. import arguments
 from ..config import Config
 from ..errors import ArgumentError
-from ..files import access, paths, remote
+from ..files import Folder, finder, remote
 from ..files.cache import Cache
-from . import picking
 from .layout import Layout, Request, Shard, Shards
 from .native import manifest
 from .tables import token_layout
 from .tables.table import Table
 
 _NO_CACHE = Cache(os.devnull, 0)  # tables are opened without a scan
-_STAND_FOR_FOLDER = ("/manifest.json", "/index.json", "/state.json", "/dataset_dict.json")
 
 
 @functools.cache
@@ -83,38 +80,31 @@ def identify(
         if value is not None and not isinstance(value, str):
             raise ArgumentError(f"{name} must be a name such as {example!r}, not {value!r}")
     stored = None if dtype is None else arguments.integer_dtype("dtype", dtype)
-    blank = Request(None, [], Cache(config.cache_dir, config.cache_size), stored, split, format, column)
-    found = _places(source, remote.Opener(storage_options, config))
-    for are_folders, group in itertools.groupby(found, lambda place: access.is_folder(place[0])):
-        places, globbed = zip(*group, strict=True)
-        if not are_folders:
-            requests = [dataclasses.replace(blank, files=places, by_name=not any(globbed))]
-        elif any(globbed) and any(picking.splits_of(places)):
-            folders = picking.one_split(places, dataclasses.replace(blank, files=places))
-            requests = [_in_folder(folder, dataclasses.replace(blank, split=None)) for folder in folders]
-        else:
-            requests = [_in_folder(folder, blank) for folder in places]
-        for request in requests:
-            yield modules()[format] if format else _recognise(request), request
+    cache = Cache(config.cache_dir, config.cache_size)
+    blank = Request(None, [], split, cache=cache, dtype=stored, format=format, column=column)
+    # Megatron's users name a pair of files by its prefix.
+    matches = finder.expand("source", source, remote.Opener(storage_options, config), implied_suffix=".idx")
+    for request in finder.selections(matches, blank):
+        request = _listed(request.folder, request) if request.folder else request
+        yield modules()[format] if format else _recognise(request), request
 
 
 def table_at(path: str, but: Collection[str] = ()) -> Table | None:
     """The table of a file, if it is in a format that has them. It may stand for the same shard in another form."""
-    return next(iter(_tables(Request(None, [path], _NO_CACHE, by_name=True), but) or ()), None)
+    return next(iter(_tables(Request(None, [path], cache=_NO_CACHE, by_name=True), but) or ()), None)
 
 
 def table_of(layout: Layout, shard: Shard) -> Table | None:
     """The table behind a shard of an open dataset, if its format has them."""
     module = modules()[layout.format]
-    access.return_to(shard.path)
-    request = Request(None, [shard.path], _NO_CACHE, format=layout.format, by_name=True)
+    request = Request(None, [shard.path], cache=_NO_CACHE, format=layout.format, by_name=True)
     return module.tables(request)[0] if hasattr(module, "tables") else None
 
 
-def listed_tables(folder: str) -> list[Table] | None:
+def listed_tables(folder: Folder) -> list[Table] | None:
     """The tables of a folder, if its `index.json` lists them."""
-    request = Request(folder, [os.path.join(folder, "index.json")], _NO_CACHE)
-    return _tables(request, ()) if access.exists(request.files[0]) else None
+    request = Request(folder, [folder / "index.json"], cache=_NO_CACHE)
+    return _tables(request, ()) if folder.has("index.json") else None
 
 
 def _tables(request: Request, but: Collection[str]) -> list[Table] | None:
@@ -122,55 +112,16 @@ def _tables(request: Request, but: Collection[str]) -> list[Table] | None:
     return next((module.tables(request) for module in fitting), None)
 
 
-def _places(source: Any, opener: remote.Opener) -> list[tuple[str, bool]]:
-    items = opener.addresses("source", source if isinstance(source, list | tuple) else [source])
-    items = [item if remote.is_remote(item) else arguments.path("source", item) for item in items]
-    found = paths.expand("source", list(map(_with_suffix, items)))
-    whole = {os.path.dirname(path) for path, globbed in found if globbed and _folder_of(path) != path}
-    folders = [os.path.dirname(path) for path, _ in found]
-    entered = {folder for folder, (_, globbed) in zip(folders, found, strict=True) if globbed}
-    places: list[tuple[str, bool]] = []
-    for folder, (path, globbed) in zip(folders, found, strict=True):
-        if globbed and path in entered:  # ** finds a folder, and then all that is in it
-            continue
-        place = (folder if globbed and folder in whole else _folder_of(path), globbed)
-        if not (globbed and place in places[-1:]):  # a glob that takes in an index names that dataset once
-            places.append(place)
-    return places
-
-
-def _with_suffix(path: str) -> str:
-    """Megatron's users name a pair of files by its prefix."""
-    if remote.is_url(path) and remote.urls.glob_pattern(path):
-        return path
-    return f"{path}.idx" if not access.exists(path) and access.exists(f"{path}.idx") else path
-
-
-def _folder_of(path: str) -> str:
-    return os.path.dirname(path) if path.endswith(_STAND_FOR_FOLDER) else path
-
-
-def _in_folder(folder: str, blank: Request) -> Request:
-    """The folder, or the one in it for the split, if its splits are folders."""
-    own = os.path.join(folder, manifest.NAME)
-    may_be_ours = blank.format in (None, manifest.FORMAT) and not remote.is_url(folder)
-    if may_be_ours and access.exists(own) and not access.exists(os.path.join(folder, "index.json")):
-        return dataclasses.replace(blank, folder=folder, files=[own])  # it names the others, and a listing is slow
-    request = dataclasses.replace(blank, folder=folder, files=access.listing(folder))
+def _listed(folder: Folder, blank: Request) -> Request:
+    """The folder with its files; or the one in it for the split, if its splits are folders."""
+    may_be_ours = blank.format in (None, manifest.FORMAT) and not folder.server
+    if may_be_ours and folder.has(manifest.NAME) and not folder.has("index.json"):
+        return dataclasses.replace(blank, folder=folder, files=[folder / manifest.NAME])  # a listing is slow
+    request = dataclasses.replace(blank, folder=folder, files=folder.paths_of(folder.names()))
     if any(request.with_suffix(m.SUFFIXES) if m.RANK else m.recognises(request) for m in modules().values()):
         return request
-    inner = [path for path in request.files if os.path.basename(path)[0] != "." and access.is_folder(path)]
-    named = [path for path in inner if os.path.basename(path) == request.split]
-    if not (named or request.has("dataset_dict.json") or any(picking.split_of(os.path.basename(p)) for p in inner)):
-        return request
-    # Without a split no folder is left out: beside `web` and `code`, `test` is not what was meant.
-    chosen = named or (inner if request.split is None else picking.one_split(inner, request))
-    if not chosen:
-        return request
-    if len(chosen) > 1:
-        names = ", ".join(repr(os.path.basename(path)) for path in paths.natural_order(chosen))
-        raise ArgumentError(f"{folder} holds different splits ({names}). Pass split=, or name one's folder.")
-    return _in_folder(chosen[0], dataclasses.replace(blank, split=None))
+    inner = finder.split_folder(request)
+    return _listed(inner, dataclasses.replace(blank, split=None)) if inner else request
 
 
 def _recognise(request: Request) -> Any:

@@ -3,8 +3,6 @@
 import bisect
 import functools
 import itertools
-import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -12,9 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files import access, file_list
+from ..files import File, Status, file_list
 from ..files.cache import Cache
 from ..files.file_list import FileList
+from ..files.finder import Selection
 from ..files.remote import Object
 
 
@@ -37,7 +36,7 @@ class DocumentIndex(Protocol):
     def count(self) -> int: ...
 
     @property
-    def status(self) -> access.Status:
+    def status(self) -> Status:
         """Of the file that records them."""
 
     def span(self, document: int) -> tuple[int, int]:
@@ -77,7 +76,7 @@ class Shard(NamedTuple):
     """The tokens of one file. `offset` and `runs` count in the file, or in the bytes of `blocks` if there are any."""
 
     path: str
-    status: access.Status  # when the dataset was opened
+    status: Status  # when the dataset was opened
     tokens: int
     offset: int = 0  # in bytes
     documents: DocumentIndex | None = None
@@ -85,6 +84,10 @@ class Shard(NamedTuple):
     runs: Runs | None = None  # None: one run
     blocks: Blocks | None = None
     digest: str | None = None  # of a sample of the tokens, taken by a scan. Saved states depend on it
+
+    @property
+    def file(self) -> File:
+        return File(self.path, self.status)
 
     @property
     def is_remote(self) -> bool:
@@ -224,44 +227,11 @@ class Layout:
         return sum(tokens for tokens, _ in made) // max(1, sum(blocks for _, blocks in made))
 
 
-@dataclass(frozen=True)
-class Request:
-    """What the user asked to open: one folder with the files in it, or some files."""
+@dataclass(frozen=True, kw_only=True)
+class Request(Selection):
+    """What a format is asked to open, with the user's arguments."""
 
-    folder: str | None
-    files: Sequence[str]
     cache: Cache
     dtype: np.dtype[Any] | None = None
-    split: str | None = None
     format: str | None = None
     column: str | None = None
-    by_name: bool = False  # the user named each file, and no folder or glob found them
-
-    @property
-    def place(self) -> str:
-        return self.folder or self.files[0]
-
-    def has(self, name: str) -> bool:
-        return self.folder is not None and os.path.join(self.folder, name) in self.files
-
-    def with_suffix(self, suffixes: tuple[str, ...]) -> list[str]:
-        """Hidden files do not count."""
-        if not any(f"{suffix}\0" in self.text for suffix in suffixes):
-            return []
-        found = [path for path in self.files if path.endswith(suffixes)]
-        return [path for path in found if path[path.rfind("/") + 1] != "."] if self._has_hidden else found
-
-    @functools.cached_property
-    def text(self) -> str:
-        """All paths, each ended by a zero byte. One search in it is much quicker than one in each."""
-        return "\0".join(self.files) + "\0"
-
-    @functools.cached_property
-    def _has_hidden(self) -> bool:
-        return re.search(r"/\.[^/\0]*\0", self.text) is not None
-
-    @functools.cached_property
-    def index_json(self) -> dict[str, Any]:
-        """The folder's `index.json`, a name that three tools use. Empty if there is none."""
-        content = access.read_json(os.path.join(self.place, "index.json")) if self.has("index.json") else {}
-        return content if isinstance(content, dict) else {}

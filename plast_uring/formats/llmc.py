@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError
-from ..files import access, file_list
-from . import picking, raw
+from ..errors import DataError, damaged
+from ..files import file_list, finder
+from . import raw
 from .layout import Layout, Request, Shards
 
 NAME = "llmc"
@@ -29,18 +29,18 @@ def header(dtype: np.dtype[Any], tokens: int) -> bytes:
 
 def recognises(request: Request) -> bool:
     magics = tuple(struct.pack("<i", magic) for magic in (*_VARIANTS, *_NO_TOKENS))
-    return picking.begins_with(request, SUFFIXES, magics)
+    return request.begins_with(SUFFIXES, magics)
 
 
 def describe(request: Request) -> Layout:
-    files = file_list.find(picking.shards(request, SUFFIXES))
+    files = file_list.find(finder.shards(request, SUFFIXES))
     magics, versions, tokens = files.heads(12).view("<i4").astype(np.int64).T
     # The first file, and the first that is not of its kind.
     other = int(np.argmax((magics != magics[0]) | (versions != versions[0])))
     dtype = raw.one_dtype([(files.paths[n], _dtype(files.paths[n], magics[n], versions[n])) for n in (0, other)])
     for n in np.flatnonzero((tokens < 0) | (files.sizes != _HEADER_BYTES + tokens * dtype.itemsize))[:1]:
         reason = f"it has {files.sizes[n]} bytes, and its header calls for {tokens[n]} {dtype} tokens"
-        raise access.damaged(files.paths[n], reason)
+        raise damaged(files.paths[n], reason)
     return Layout(NAME, dtype, Shards.plain(files, tokens, _HEADER_BYTES))
 
 
@@ -49,5 +49,5 @@ def _dtype(path: str, magic: int, version: int) -> np.dtype[Any]:
         kind = f"holds {_NO_TOKENS[magic]} of llm.c, and no tokens" if magic in _NO_TOKENS else "lacks llm.c's header"
         raise DataError(f"{path} {kind}. Name the shards with a glob, or pass split=.")
     if version != _VARIANTS[magic][0]:
-        raise access.damaged(path, f"its header has version {version} in place of {_VARIANTS[magic][0]}")
+        raise damaged(path, f"its header has version {version} in place of {_VARIANTS[magic][0]}")
     return np.dtype(_VARIANTS[magic][1])

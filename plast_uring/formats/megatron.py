@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import DataError
-from ..files import access, file_list
+from ..errors import DataError, damaged
+from ..files import file_list, finder, paths
 from ..files.cache import Cache
 from ..files.file_list import FileList
-from . import picking, raw
+from . import raw
 from .layout import Boundaries, Layout, Request, Shards
 from .native import megatron_index
 from .tables.scan_cache import Documents, Scans, rises
@@ -28,19 +28,20 @@ _STEP = 2**20  # entries that are checked at once
 def recognises(request: Request) -> bool:
     if request.with_suffix((".idx",)):
         return True
-    return request.folder is None and any(access.exists(f"{prefix}.idx") for prefix in _prefixes(request.files[:1]))
+    return request.folder is None and any(map(paths.exists, _with_suffix(request.files[:1], ".idx")))
 
 
-def _prefixes(files: Sequence[str]) -> list[str]:
-    return [path[:-4] if path[-4:] in (".bin", ".idx") else path for path in files]
+def _with_suffix(files: Sequence[str], suffix: str) -> list[str]:
+    """For each pair, named by either file or by its prefix, the file with this suffix."""
+    return paths.on_servers_of(files, [(p[:-4] if p[-4:] in (".bin", ".idx") else p) + suffix for p in files])
 
 
 def describe(request: Request) -> Layout:
-    files = picking.shards(request, (".bin", ".idx"))
+    files = finder.shards(request, (".bin", ".idx"))
     # A pair that is named by both of its files counts once.
     both = {path[:-4] for path in files if path[-4:] == ".bin"}
-    prefixes = _prefixes([path for path in files if not (path[-4:] == ".idx" and path[:-4] in both)])
-    index_files, data = (file_list.find([prefix + suffix for prefix in prefixes]) for suffix in (".idx", ".bin"))
+    pairs = [path for path in files if not (path[-4:] == ".idx" and path[:-4] in both)]
+    index_files, data = (file_list.find(_with_suffix(pairs, suffix)) for suffix in (".idx", ".bin"))
     indexes = _Indexes(index_files, data, request.cache)
     return Layout(NAME, indexes.dtype, Shards.plain(indexes.data, indexes.tokens, 0, indexes))
 
@@ -74,7 +75,7 @@ class _Indexes:
                 "One of them is truncated or damaged: copy both again."
             )
         for n in np.flatnonzero((first != 0) | (last != self.sequences))[:1]:
-            raise access.damaged(self.files.paths[n], "its documents do not cover its sequences")
+            raise damaged(self.files.paths[n], "its documents do not cover its sequences")
         return sizes // self.dtype.itemsize
 
     def _are_plain(self, source: FileList) -> NDArray[np.bool_]:
@@ -104,14 +105,14 @@ def _headers(files: FileList) -> tuple[np.dtype[Any], NDArray[np.int64], NDArray
     versions, codes = headers["version"], headers["type"]
     for n in np.flatnonzero((versions != 1) | ~np.isin(codes, list(_TYPES)))[:1]:
         reason = f"it has version {versions[n]} and type {codes[n]}, in place of version 1 and an integer type"
-        raise access.damaged(files.paths[n], reason)
+        raise damaged(files.paths[n], reason)
     sequences, entries = (
         np.minimum(headers[key], np.uint64(2**58)).astype(np.int64) for key in ("sequences", "entries")
     )
     rest = files.sizes - _LENGTHS_AT - 12 * sequences - 8 * entries  # a multimodal index has a byte for each sequence
     for n in np.flatnonzero((entries == 0) | ((rest != 0) & (rest != sequences)))[:1]:
         *_, count, stored = headers[n].tolist()
-        raise access.damaged(files.paths[n], f"its size does not fit {count} sequences and {stored - 1} documents")
+        raise damaged(files.paths[n], f"its size does not fit {count} sequences and {stored - 1} documents")
     first_other = int(np.argmax(codes != codes[0]))
     return (
         raw.one_dtype([(files.paths[n], np.dtype(_TYPES[codes[n]])) for n in (0, first_other)]),
@@ -186,4 +187,4 @@ class _Index:
         return Scan({"plain": False}, {"documents": places})
 
     def _damaged(self, reason: str) -> DataError:
-        return access.damaged(self.file.path, reason)
+        return damaged(self.file.path, reason)

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import DataError
-from ..files import access, cache, parallel
-from . import picking, raw
+from ..errors import DataError, damaged
+from ..files import File, cache, finder, parallel
+from ..files.finder import indexes
+from . import raw
 from .layout import Layout, Request, Shard, Shards
 
 NAME = "npy"
@@ -25,34 +26,34 @@ _BLOCK_BYTES = 4 * 2**20
 
 
 def recognises(request: Request) -> bool:
-    return picking.begins_with(request, SUFFIXES, (MAGIC,))
+    return request.begins_with(SUFFIXES, (MAGIC,))
 
 
 def describe(request: Request) -> Layout:
     with warnings.catch_warnings(action="ignore"):  # Python warns of odd escapes in a damaged header
-        found = list(parallel.in_order(_shard, picking.shards(request, SUFFIXES)))
+        found = list(parallel.in_order(_shard, finder.shards(request, SUFFIXES)))
     dtype = raw.one_dtype([(shard.path, dtype) for shard, dtype in found])
     return Layout(NAME, dtype, Shards.of([shard for shard, _ in found]))
 
 
 def _shard(path: str) -> tuple[Shard, np.dtype[Any]]:
-    file = access.find(path)
+    file = File.at(path)
     head = file.read(0, _MAX_HEADER_BYTES)
     if not head.startswith(MAGIC) or head[6:7] not in (b"\1", b"\2", b"\3"):
-        raise access.damaged(path, "it lacks the header of a NumPy file of version 1 to 3")
+        raise damaged(path, "it lacks the header of a NumPy file of version 1 to 3")
     start = 10 if head[6] == 1 else 12
     offset = start + int.from_bytes(head[8:start], "little")
     try:
         header = ast.literal_eval(re.sub(r"(?<=[0-9])L", "", head[start:offset].decode()))  # L is Python 2's
         descr, fortran, shape = header["descr"], header["fortran_order"], tuple(header["shape"])
-        tokens = math.prod(picking.count(shape, axis) for axis in range(len(shape)))
+        tokens = math.prod(indexes.count(shape, axis) for axis in range(len(shape)))
     except (ValueError, SyntaxError, LookupError, TypeError, RecursionError, MemoryError):
-        raise access.damaged(path, "its header cannot be parsed") from None
+        raise damaged(path, "its header cannot be parsed") from None
     if not isinstance(descr, str) or not re.fullmatch(r"[<>|=]?[iu][1248]", descr):
         raise DataError(f"{path} holds {descr!r}, not integers, and a pickle is never loaded. Save integer arrays.")
     dtype = np.dtype(descr)
     if file.size != offset + tokens * dtype.itemsize:
-        raise access.damaged(path, f"it has {file.size} bytes, and its header calls for {shape} of {dtype.name}")
+        raise damaged(path, f"it has {file.size} bytes, and its header calls for {shape} of {dtype.name}")
     fortran = bool(fortran) and sum(extent > 1 for extent in shape) > 1
     if tokens and (fortran or not dtype.isnative):
         return Shard(*file, tokens, blocks=_Reordered(file, offset, dtype, shape, fortran)), np.dtype(dtype.name)
@@ -61,7 +62,7 @@ def _shard(path: str) -> tuple[Shard, np.dtype[Any]]:
 
 @dataclass(frozen=True)
 class _Reordered:
-    file: access.File
+    file: File
     offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError
-from ..files import access
-from . import npy, picking, raw
+from ..errors import DataError, damaged
+from ..files import File, finder, paths
+from . import npy, raw
 from .layout import Layout, Request, Shards
 from .tables.record_batches import numbers
 from .tables.scan_cache import Documents, Scans, rises
@@ -29,27 +29,27 @@ def recognises(request: Request) -> bool:
 def describe(request: Request) -> Layout:
     for sidecar in request.with_suffix((_SIDECAR,)):
         if os.path.basename(sidecar).startswith("part-"):
-            access.find(sidecar.removesuffix(_SIDECAR) + ".npy")  # a shard that is lost must not go unnoticed
-    files = picking.shards(request, SUFFIXES, (_SIDECAR,))
-    sidecars = {path: path.removesuffix(".npy") + _SIDECAR for path in files}
-    spans = {path: access.find(sidecar) for path, sidecar in sidecars.items() if access.exists(sidecar)}
+            File.at(paths.swap_suffix(sidecar, _SIDECAR, ".npy"))  # a shard that is lost must not go unnoticed
+    files = finder.shards(request, SUFFIXES, (_SIDECAR,))
+    sidecars = {path: paths.swap_suffix(path, ".npy", _SIDECAR) for path in files}
+    spans = {path: File.at(sidecar) for path, sidecar in sidecars.items() if paths.exists(sidecar)}
     scans = Scans(
         list(spans.values()), NAME, [functools.partial(_scan, file) for file in spans.values()], request.cache
     )
     documents = {path: Documents(scans, n, **scans.facts(n)["sizes"]) for n, path in enumerate(spans)}
     types = []
     for path in files:
-        size, tokens = access.find(path).size, documents[path].tokens if path in documents else None
+        size, tokens = File.at(path).size, documents[path].tokens if path in documents else None
         if tokens and size not in (tokens, 2 * tokens, 4 * tokens, 8 * tokens):
             raise DataError(
                 f"{path} has {size} bytes, which does not fit {sidecars[path]} and its {tokens} tokens. One of them "
                 "is unfinished or damaged: copy both again."
             )
-        if not tokens and access.head(path, len(npy.MAGIC)) == npy.MAGIC:
+        if not tokens and File.at(path).read(0, len(npy.MAGIC)) == npy.MAGIC:
             raise DataError(f"{path} has NumPy's header, and the files beside it have none. Open them separately.")
         # A writer that got no documents leaves its file at full size, and all zeros.
-        if tokens == 0 and any(access.head(path, 4096)):
-            raise access.damaged(sidecars[path], f"it lists no tokens, and {path} has some")
+        if tokens == 0 and any(File.at(path).read(0, 4096)):
+            raise damaged(sidecars[path], f"it lists no tokens, and {path} has some")
         types.append((path, np.dtype(f"u{size // tokens}") if tokens else None))
     dtype = raw.told_dtype(types, request)
     bare = raw.whole_files(files, dtype)
@@ -59,7 +59,7 @@ def describe(request: Request) -> Layout:
     return Layout(NAME, dtype, Shards.of(shards))
 
 
-def _batches(sidecar: access.File) -> Iterator[Any]:
+def _batches(sidecar: File) -> Iterator[Any]:
     """The first two columns: each document's start and end."""
     import pyarrow as pa
     from pyarrow import csv
@@ -77,7 +77,7 @@ def _batches(sidecar: access.File) -> Iterator[Any]:
         )
 
 
-def _scan(sidecar: access.File) -> Scan:
+def _scan(sidecar: File) -> Scan:
     places = [np.zeros(1, np.int64)]
     with decoding(sidecar.path):
         for batch in filter(len, _batches(sidecar)):

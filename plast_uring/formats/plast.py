@@ -5,7 +5,8 @@ import re
 import numpy as np
 
 from ..errors import ArgumentError, DataError, MissingError
-from . import picking, raw
+from ..files import finder
+from . import raw
 from .layout import Layout, Request
 
 NAME = "plast"
@@ -19,7 +20,7 @@ def recognises(request: Request) -> bool:
 
 
 def describe(request: Request) -> Layout:
-    if not (files := picking.candidates(request, SUFFIXES)):
+    if not (files := request.candidates(SUFFIXES)):
         raise DataError(f"{request.place} holds no pretokenized_shard_N.bin. Check the path.")
     if request.format is None and (strangers := [path for path in files if not _SHARD.search(f"{path}\0")]):
         raise ArgumentError(
@@ -33,4 +34,4 @@ def describe(request: Request) -> Layout:
             "want with a list or a glob."
         )
     dtype = np.dtype("uint32")
-    return Layout(NAME, dtype, raw.whole_files(picking.one_split(files, request), dtype))
+    return Layout(NAME, dtype, raw.whole_files(finder.one_split(files, request), dtype))

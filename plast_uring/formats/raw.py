@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArgumentError, DataError, MissingError, printable
-from ..files import file_list
-from . import picking
+from ..files import file_list, finder
 from .layout import Layout, Request, Shards
 from .native import megatron_index
 
@@ -73,7 +72,7 @@ def describe(request: Request) -> Layout:
             f"{request.place} holds no dataset: it has no manifest.json, and no shards of a format that we read. "
             "Check the path, or pretokenize text into it first. Shards in folders below it need a glob."
         )
-    files = picking.shards(request, SUFFIXES)
+    files = finder.shards(request, SUFFIXES)
     if request.format is None and request.folder is None:
         _refuse_strangers(files, request)
     dtype = told_dtype([(files[0], None)], request)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, DataError, printable
-from ..files.access import file_status
+from ..files import File
 from ..formats.native import manifest
 from ..formats.native.manifest import Manifest
 from ..text import corpus
@@ -80,7 +80,7 @@ def finished_difference(
 
 
 def _modified(out: Path, files: Sequence[TextFile]) -> str | None:
-    made_ns = file_status(str(out / manifest.NAME)).st_mtime_ns
+    made_ns = File.at(str(out / manifest.NAME)).status.st_mtime_ns
     newer = (file.path for file in files if corpus.stamp(file) > made_ns)
     return next((f"{path} was modified after the dataset was made" for path in newer), None)
 

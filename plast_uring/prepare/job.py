@@ -16,8 +16,7 @@ import xxhash
 
 from .. import arguments
 from ..errors import ArgumentError, DataError, ExistsError
-from ..files import paths, remote
-from ..files.access import file_status
+from ..files import File, paths, remote
 from ..formats.native import manifest
 from ..formats.native import reader as native
 from ..formats.native.manifest import Manifest
@@ -97,7 +96,7 @@ class _Job:
         out, options = self._out, self._options
         has_dataset = os.path.exists(out / manifest.NAME)
         if options.overwrite or not has_dataset:
-            stored_bytes = sum(file_status(path).st_size for path in self._paths)
+            stored_bytes = sum(File.at(path).size for path in self._paths)
             self.executor.warm_up(1 + stored_bytes // units.unit_bytes(stored_bytes))
         self._all_files = corpus.examine_all(self._paths, options.reading)
         self._files = self._all_files  # those that are to be tokenized

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, ExistsError, trying_to
-from ..files import access, cache, remote
+from ..files import Folder, cache, remote
 from ..formats.native import manifest
 from ..formats.native import reader as native
 from . import output
@@ -22,12 +22,12 @@ VERSION = 1
 _BEGAN_WITH = "began-with"  # the manifest that the URL had then, or nothing
 
 
-def destination(out: Any, storage_options: remote.StorageOptions | None) -> tuple[str, remote.Tree]:
+def destination(out: Any, storage_options: remote.StorageOptions | None) -> tuple[remote.Url, remote.Tree]:
     """The URL without its credentials, and what is there at this moment."""
     url = remote.Opener(storage_options, anew=True).address("out", out)
     if url.startswith(("http://", "https://")) or remote.urls.glob_pattern(url):
         raise ArgumentError(f"cannot write to {url}. Name a folder in a store, such as s3://bucket/tokens.")
-    return url, remote.tree_of(url)
+    return url, url.tree
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def staged(out: Any, storage_options: remote.StorageOptions | None, overwrite: b
     home = Path(store.config.cache_dir, f"uploads-v{VERSION}", cache.key(store.identity(url), store.origin))
     folder = home / "dataset"
     with _claimed(home, url):
-        began_with, names = _stored_manifest(url), remote.tree_of(url).names(url)
+        began_with, names = _stored_manifest(url), url.tree.names(url)
         with trying_to(f"write to {home}"):
             earlier = (home / _BEGAN_WITH).read_bytes() if (home / _BEGAN_WITH).exists() else None
             uploading = any(folder.glob("*.bin")) and began_with in (earlier, b"")
@@ -49,11 +49,11 @@ def staged(out: Any, storage_options: remote.StorageOptions | None, overwrite: b
                 _begin(url, folder, names)
                 output.write_whole(home / _BEGAN_WITH, [began_with])
         try:
-            yield folder, url
+            yield folder, str(url)
         except ExistsError as error:
             raise ExistsError(str(error).replace(str(folder), url)) from None
         if shards := sorted(path for path in folder.iterdir() if path.suffix in (".bin", ".idx")):
-            destination(out, storage_options)
+            url, _ = destination(out, storage_options)
             if _stored_manifest(url) not in (began_with, b""):
                 raise ExistsError(f"another job has written to {url} meanwhile. Run this one again.")
             _upload(url, folder, shards)
@@ -72,23 +72,23 @@ def _claimed(home: Path, url: str) -> Iterator[None]:
         yield
 
 
-def _stored_manifest(url: str) -> bytes:
-    there = manifest.NAME in remote.tree_of(url).names(url)
-    return access.head(f"{url}/{manifest.NAME}", 2**62) if there else b""
+def _stored_manifest(url: remote.Url) -> bytes:
+    there = manifest.NAME in url.tree.names(url)
+    return Folder.at(url).file(manifest.NAME).read() if there else b""
 
 
 def _begin(url: str, folder: Path, names: list[str]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for name in {manifest.NAME, manifest.REPORT}.intersection(names) if manifest.NAME in names else ():
-        file = access.find(f"{url}/{name}")
+        file = Folder.at(url).file(name)
         (folder / name).write_bytes(file.read(0, file.size))
         if isinstance(file.status, remote.Object) and (modified_s := file.status.entry.modified_s):
             os.utime(folder / name, (modified_s + 1, modified_s + 1))
 
 
-def _upload(url: str, folder: Path, shards: list[Path]) -> None:
-    tree, wanted = remote.tree_of(url), set(manifest.read(str(folder)).files())
+def _upload(url: remote.Url, folder: Path, shards: list[Path]) -> None:
+    tree, wanted = url.tree, set(manifest.read(str(folder)).files())
     there = {name for name in tree.names(url) if native.is_own_file(name)}
     files = [folder / name for name in sorted(wanted) if (folder / name).exists()]
     if lost := wanted - there - {path.name for path in files}:

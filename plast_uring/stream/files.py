@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..errors import DataError, trying_to
-from ..files.access import file_status
+from ..files import File
 from ..text import base, corpus, jsonl, opening, parquet, plain
 from ..text.base import Piece, TextBatch, TextFile
 from .dealing import Turns
@@ -60,7 +60,7 @@ class Files:
         self.skip = skip
         self._scan_options = scan_options
         self.paths = paths
-        self._stamps = [(status.st_size, status.st_mtime_ns) for status in map(file_status, self.paths)]
+        self._stamps = [(file.size, file.status.st_mtime_ns) for file in map(File.at, self.paths)]
         self.stored_bytes = sum(size for size, _ in self._stamps)
         if not self.stored_bytes:
             raise self.empty()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..files import access
+from ..files import File, remote
 from . import columnar, opening
 from .base import LazyBatch, Piece, TextFile
 
@@ -16,7 +16,7 @@ _SLICE_ROWS = 1024
 
 
 def _local(path: str) -> str:
-    return access.find(path).local_path() if access.is_url(path) else path
+    return File.at(path).local_path() if remote.is_url(path) else path
 
 
 @contextmanager

@@ -12,8 +12,7 @@ from typing import Any
 import xxhash
 
 from ..errors import DataError, printable, trying_to
-from ..files import parallel
-from ..files.access import file_status
+from ..files import File, parallel
 from ..files.remote import Object
 from . import arrow, delimited, iterable, json_array, jsonl, lines, opening, parquet, plain, tables
 from .base import END, BadRow, LazyBatch, Piece, TextBatch, TextFile, whole
@@ -69,7 +68,7 @@ def examine_all(paths: Sequence[str], reading: Reading) -> list[TextFile]:
 
 def examine(path: str, reading: Reading, *, sampled: bool = True) -> TextFile:
     """Pass `sampled=False` where the file need not be known again: at a URL a sample takes many requests."""
-    status = file_status(path)
+    status = File.at(path).status
     if shard := tables.table_at(path):
         path, status = shard.file
         with trying_to(f"read {path}"):
@@ -134,7 +133,7 @@ def _sample(path: str, size: int) -> str:
     digest = xxhash.xxh3_64()
     last_start = max(0, size - _SAMPLE_WINDOW_BYTES)
     starts = sorted({last_start * i // (_SAMPLE_WINDOWS - 1) for i in range(_SAMPLE_WINDOWS)})
-    if isinstance(known := file_status(path), Object):
+    if isinstance(known := File.at(path).status, Object):
         windows = parallel.in_order(lambda at: known.kept(at, min(size, at + _SAMPLE_WINDOW_BYTES)), starts, True)
         return xxhash.xxh3_64_hexdigest(b"".join(windows))
     with opening.open_stored(path) as stored:
@@ -155,7 +154,7 @@ def is_blamed(file: TextFile, error: DataError) -> bool:
 
 def check_unchanged(file: TextFile) -> None:
     if file.format != iterable.NAME:
-        now = file_status(file.path)  # of a remote file, each read has compared the version
+        now = File.at(file.path).status  # of a remote file, each read has compared the version
         if (now.st_size, now.st_mtime_ns) != (file.size, file.modified_ns):
             raise DataError(f"{file.path} changed while it was read. Run the job again once the file is complete.")
 

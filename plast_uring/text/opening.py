@@ -12,9 +12,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..errors import DataError
-from ..files import access
-from ..files.remote import Object
-from ..files.remote.stream import Stream
+from ..files import File, remote
+from ..files.remote import Object, ObjectReader
 from .base import BATCH_BYTES
 
 HEAD_BYTES = 64 * 1024  # what `peek` shows of a new stream
@@ -59,9 +58,9 @@ class _Reopened(io.RawIOBase):
 
 def open_stored(path: str) -> io.BufferedReader:
     """Every read of a corpus goes through here."""
-    if access.is_url(path) and isinstance(known := access.file_status(path), Object):
+    if remote.is_url(path) and isinstance(known := File.at(path).status, Object):
         whole = not path.endswith((".parquet", ".pq"))  # what follows one column is not wanted
-        return io.BufferedReader(Stream(known, read_ahead=whole), HEAD_BYTES)
+        return io.BufferedReader(ObjectReader(known, read_ahead=whole), HEAD_BYTES)
     # Each lane of a stream may be in the middle of a file. Three quarters of the allowance are left for the program.
     if len(_open_files) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
         return io.BufferedReader(_Reopened(path), HEAD_BYTES)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from ..errors import DataError
-from ..files import access
+from ..files import paths, remote
 from ..formats import detect
 from ..formats.tables.table import Table
 from . import arrow, base, columns, parquet
@@ -17,13 +17,7 @@ _OWN_READERS = (arrow.NAME, parquet.NAME)
 
 
 def table_at(path: str) -> Table | None:
-    return detect.table_at(path, but=_OWN_READERS) if not access.is_url(path) or access.exists(path) else None
-
-
-def listed_in(folder: str) -> list[str] | None:
-    """The shards of a folder whose index lists them, in its order."""
-    tables = detect.listed_tables(folder)
-    return None if tables is None else [table.file.path for table in tables]
+    return detect.table_at(path, but=_OWN_READERS) if not remote.is_url(path) or paths.exists(path) else None
 
 
 def examine(file: TextFile, table: Table, wanted: str | None) -> TextFile:

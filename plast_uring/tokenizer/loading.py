@@ -3,15 +3,14 @@
 import dataclasses
 import hashlib
 import itertools
-import os
 from typing import Any
 
 import numpy as np
 import orjson
 
 from .. import arguments
-from ..errors import ArgumentError, DataError
-from ..files import access
+from ..errors import ArgumentError, DataError, damaged
+from ..files import Folder
 from ..formats import Layout
 from ..formats.native import manifest
 from ..formats.native import reader as native
@@ -77,8 +76,7 @@ def _own_bos(encoder: Encoder, vocabulary: dict[str, int], name: str) -> int | N
 
 def of_dataset(layout: Layout, given: Tokenizer | None = None) -> Tokenizer | None:
     """`given`, unless the dataset is known to have another. Without it, the dataset's own, if it has one."""
-    folder = os.path.dirname(layout.shards[0].path)
-    access.return_to(layout.shards[0].path)
+    folder = layout.shards[0].file.folder
     if given is None:
         return stored_in(folder, manifest.read(folder)) if layout.format == native.NAME else None
     if layout.vocabulary not in (None, given.record["vocabulary_sha256"]):
@@ -86,12 +84,12 @@ def of_dataset(layout: Layout, given: Tokenizer | None = None) -> Tokenizer | No
     return given
 
 
-def stored_in(folder: str, content: manifest.Manifest) -> Tokenizer | None:
+def stored_in(folder: Folder, content: manifest.Manifest) -> Tokenizer | None:
     record = content.tokenizer
     if record["file"] is None:
         return Tokenizer(None, record, content.highest_id) if record.get("sha256") == _BYTES_SHA256 else None
-    file = access.find(os.path.join(folder, record["file"]))
-    definition = file.read(0, file.size)
+    file = folder.file(record["file"])
+    definition = file.read()
     if hashlib.sha256(definition).hexdigest() != record.get("sha256"):
-        raise access.damaged(file.path, f"its SHA-256 is not the one in {manifest.NAME}")
+        raise damaged(file.path, f"its SHA-256 is not the one in {manifest.NAME}")
     return Tokenizer(definition, record, content.highest_id)

@@ -1,6 +1,5 @@
 """What a source holds: tokens, tables of rows and columns, or both. Unlike a `Dataset`, it may be text."""
 
-import contextvars
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +27,6 @@ class Contents:
             return
         own = {name: options.get(name) for name in ("format", "dtype", "column", "split", "storage_options")}
         self.found = list(detect.identify(source, resolve(options.get("config"), None), **own))
-        self._context = contextvars.copy_context()  # in which the URLs of the requests lead to their servers
         self.format = self.found[0][0].NAME
         for module, request in self.found:
             if self.format != module.NAME:
@@ -49,8 +47,7 @@ class Contents:
         if isinstance(self._source, Dataset):
             layout = self.dataset.layout
             return [table for shard in layout.shards if (table := detect.table_of(layout, shard))]
-        context = self._context.copy()
-        return [table for module, request in self.found for table in context.run(module.tables, request)]
+        return [table for module, request in self.found for table in module.tables(request)]
 
     @functools.cached_property
     def has_tokens(self) -> bool:

@@ -11,8 +11,8 @@ import numpy as np
 from .. import arguments
 from ..config import Config
 from ..errors import ArgumentError, MissingError, trying_to
-from ..files import access, paths
-from ..formats import detect, picking
+from ..files import File, Folder, finder, paths
+from ..formats import detect
 from ..formats.layout import Request
 from ..formats.tables import offline_index, scan_file, token_scan
 from ..formats.tables.scan_file import Scan
@@ -42,16 +42,17 @@ def write_index(place: arguments.PathLike, format: str | None, column: str | Non
     if format is not None:
         arguments.choice("format", format, formats())
     folder = paths.absolute(arguments.path("the folder", place))
-    files = access.listing(folder)
-    inner = [path for path in paths.natural_order(files) if access.is_folder(path) and _is_split(path, files)]
-    if inner and not any(map(_is_shard, files)):
-        return [summary for path in inner for summary in write_index(path, format, column)]
+    files = Folder(folder).paths_of(Folder(folder).names())
+    whole = finder.Selection(Folder(folder), files)
+    inner = [path for path in paths.natural_order(files) if paths.is_folder(path) and finder.is_split(path, whole)]
     texts = paths.natural_order(path for path in files if json_lines.is_named(path))
+    if inner and not texts and not any(whole.with_suffix(module.SUFFIXES) for module in detect.modules().values()):
+        return [summary for path in inner for summary in write_index(path, format, column)]
     if format != json_lines.NAME:
         ((module, request),) = detect.identify(folder, Config(), format=format)
         if module.NAME in formats():
             return [_index_tables(module, request, column)]
-        if not module.RANK or picking.candidates(request, module.SUFFIXES):
+        if not module.RANK or request.candidates(module.SUFFIXES):
             raise ArgumentError(
                 f"{folder} is in the {module.NAME} format, which needs no index of ours. It opens as it is."
             )
@@ -59,24 +60,15 @@ def write_index(place: arguments.PathLike, format: str | None, column: str | Non
         raise MissingError(f"{folder} holds no files of a format that takes an index ({', '.join(formats())}).")
     if column is not None:
         raise ArgumentError("an index of JSON Lines holds the places of whole rows. Leave --column out.")
-    found = [access.find(path) for path in texts]
+    found = [File.at(path) for path in texts]
     return [
         _write(folder, json_lines.NAME, "rows", None, found, [functools.partial(scan_lines, file) for file in found])
     ]
 
 
-def _is_split(path: str, siblings: list[str]) -> bool:
-    name = path.rpartition("/")[2]
-    return name[0] != "." and (bool(picking.split_of(name)) or any(s.endswith("/dataset_dict.json") for s in siblings))
-
-
-def _is_shard(path: str) -> bool:
-    return json_lines.is_named(path) or any(picking.with_suffix([path], m.SUFFIXES) for m in detect.modules().values())
-
-
 def _index_tables(module: Any, request: Request, column: str | None) -> Summary:
     folder = request.place
-    if not request.has("state.json") and (files := picking.candidates(request, module.SUFFIXES)):
+    if not request.has("state.json") and (files := request.candidates(module.SUFFIXES)):
         request = dataclasses.replace(request, folder=None, files=files, by_name=True)
     tables: list[Table] = module.tables(request)
     kinds = {name: own.holds for name, own in tables[0].columns().items()}
@@ -89,7 +81,7 @@ def _counter(table: Table) -> Callable[[], Scan]:
     return lambda: Scan({"rows": table.count()}, {})
 
 
-def scan_lines(file: access.File) -> Scan:
+def scan_lines(file: File) -> Scan:
     """The table "rows" has the byte at which each line that is not blank starts, in the unpacked UTF-8 text."""
     starts = [np.empty(0, np.int64)]
     with trying_to(f"read {file.path}"), opening.open_text(file.path, None) as text:
@@ -102,8 +94,8 @@ def scan_lines(file: access.File) -> Scan:
     return Scan({"rows": len(rows)}, {"rows": rows})
 
 
-def _write(folder: str, format: str, holds: str, column: str | None, files: list[access.File], scans: Any) -> Summary:
+def _write(folder: str, format: str, holds: str, column: str | None, files: list[File], scans: Any) -> Summary:
     path = offline_index.write(folder, {"format": format, "holds": holds, "column": column}, files, scans)
-    entries = scan_file.parse(access.find(path).mapped())["files"]
+    entries = scan_file.parse(File.at(path).mapped())["files"]
     tokens = sum(entry["tokens"] for entry in entries) if holds == "tokens" else None
     return Summary(path, format, len(files), sum(e["rows"] for e in entries), entries[0].get("column"), tokens)

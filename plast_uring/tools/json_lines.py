@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import DataError, RangeError, trying_to
-from ..files import access, paths
-from ..formats import Request, picking, raw
-from ..formats.tables import offline_index, zephon_index
+from ..files import File, finder, paths
+from ..files.finder import indexes
+from ..formats import Request, raw
+from ..formats.tables import offline_index
 from ..formats.tables.table import Column
-from ..text import finding, lines, opening
+from ..text import lines, opening
 
 NAME = "jsonl"
 _SUFFIX = re.compile(r"\.(jsonl|ndjson|json)$")
@@ -20,7 +21,7 @@ _TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: 
 
 
 def is_named(path: str) -> bool:
-    return bool(_SUFFIX.search(opening.COMPRESSED_SUFFIX.sub("", path))) and finding.is_corpus(path)
+    return bool(_SUFFIX.search(opening.COMPRESSED_SUFFIX.sub("", path))) and not finder.is_side_file(path)
 
 
 def tables(request: Request) -> "list[LinesTable]":
@@ -29,19 +30,19 @@ def tables(request: Request) -> "list[LinesTable]":
     if not names:
         return []
     if request.folder:
-        names = zephon_index.in_order(request.folder, paths.natural_order(names))
-    files = [access.find(path) for path in picking.one_split(names, request)]
+        names = indexes.in_zephon_order(request.folder, paths.natural_order(names))
+    files = [File.at(path) for path in finder.one_split(names, request)]
     index = offline_index.load(files, lambda about: about["format"] == NAME, request.folder is not None)
     if index is None:
         return [LinesTable(file) for file in files]
-    with picking.parsing(index.path):  # in a copy, only the two ends of a file are known to be the same
+    with indexes.parsing(index.path):  # in a copy, only the two ends of a file are known to be the same
         known = zip(files, index.entries, strict=True)
-        return [LinesTable(f, picking.count(e, "rows") if e["stamp"] == f.stamp else None) for f, e in known]
+        return [LinesTable(f, indexes.count(e, "rows") if e["stamp"] == f.stamp else None) for f, e in known]
 
 
 @dataclass
 class LinesTable:
-    file: access.File
+    file: File
     _count: int | None = None
 
     def columns(self) -> dict[str, Column]:

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import hashlib
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,9 +14,10 @@ from numpy.typing import NDArray
 
 from .. import arguments, progress
 from ..dataset import Source, documents
-from ..errors import ArgumentError, DataError, StorageError
-from ..files import access, parallel
-from ..formats import Layout, Request, Shard, Shards, picking
+from ..errors import ArgumentError, DataError, StorageError, damaged
+from ..files import File, Folder, finder, parallel
+from ..files.finder import indexes
+from ..formats import Layout, Request, Shard, Shards
 from ..formats.native import manifest
 from ..formats.native import reader as native
 from ..formats.tables import token_layout, token_scan
@@ -101,10 +101,10 @@ def _checks(contents: Contents, given: Tokenizer | None, limit: int | None) -> I
 
 def _own_checks(request: Request, given: Tokenizer | None, limit: int | None) -> Iterator[_Check]:
     """Shard by shard, so that one which is missing or cut short does not hide the state of the others."""
-    folder = request.place
+    folder = Folder.at(request.place)
     if not request.has(manifest.NAME):
         native.describe(request)  # says what is wrong
-    picking.no_split(request)
+    finder.no_split(request)
     content = manifest.read(folder)
     dtype = np.dtype(content.dtype)
     if request.dtype is not None and request.dtype != dtype:
@@ -117,7 +117,7 @@ def _own_checks(request: Request, given: Tokenizer | None, limit: int | None) ->
         report.shards = 1
         columns = manifest.Columns([entry.name], [entry.tokens], [entry.documents], [entry.xxh3], [entry.index_xxh3])
         (shard,) = native.shards(folder, columns, dtype.itemsize, True)
-        _compare(access.find(os.path.join(folder, f"{entry.name}.idx")), {"xxh3_64": entry.index_xxh3}, report)
+        _compare(folder.file(f"{entry.name}.idx"), {"xxh3_64": entry.index_xxh3}, report)
         _check_shard(layout, shard, None, limit, report)
         report.rows *= content.boundaries
 
@@ -152,10 +152,10 @@ def _check_shard(layout: Layout, shard: Shard, table: Table | None, limit: int |
         report.tokens += len(tokens)
         report.highest_id = max(high, report.highest_id or 0)
     if report.tokens != shard.tokens:
-        raise access.damaged(shard.path, f"it has {report.tokens} tokens, and its scan or index says {shard.tokens}")
+        raise damaged(shard.path, f"it has {report.tokens} tokens, and its scan or index says {shard.tokens}")
     if shard.checksum:
         if digest.hexdigest() != shard.checksum:
-            raise access.damaged(shard.path, f"its xxh3_64 is {digest.hexdigest()}, and {shard.checksum} was stored")
+            raise damaged(shard.path, f"its xxh3_64 is {digest.hexdigest()}, and {shard.checksum} was stored")
         report.checksums += 1
 
 
@@ -198,9 +198,9 @@ def _check_table(table: Table, column: str | None, report: Report) -> None:
     report.rows = table.count() if column is None else 0
 
 
-def _compare(file: access.File, stored: Mapping[str, str], report: Report) -> None:
+def _compare(file: File, stored: Mapping[str, str], report: Report) -> None:
     """Compare a file with each of its stored checksums, in one pass."""
-    with picking.parsing(f"the index of {file.path}"):
+    with indexes.parsing(f"the index of {file.path}"):
         digests = {name: _hasher(name) for name, _ in stored.items()}
     for start in range(0, file.size, _STEP) if digests else ():
         content = file.read(start, _STEP)
@@ -208,7 +208,7 @@ def _compare(file: access.File, stored: Mapping[str, str], report: Report) -> No
             digest.update(content)
     for name, digest in digests.items():
         if digest.hexdigest() != str(stored[name]).lower():
-            raise access.damaged(file.path, f"its {name} is {digest.hexdigest()}, and {stored[name]} was stored")
+            raise damaged(file.path, f"its {name} is {digest.hexdigest()}, and {stored[name]} was stored")
     report.checksums += bool(digests)
 
 

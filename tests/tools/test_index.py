@@ -17,7 +17,7 @@ from tools import overwrite
 
 import plast_uring as pu
 from plast_uring import cli
-from plast_uring.files import access
+from plast_uring.files import File
 from plast_uring.formats.tables import offline_index, scan_file, token_scan
 from plast_uring.tools import json_lines
 
@@ -58,8 +58,8 @@ def test_opening_reads_the_index_alone(tmp_path, capsys, monkeypatch, format):
     opened = []
     with monkeypatch.context() as patch:
         for name in ("read", "mapped", "for_arrow", "local_path"):
-            method = getattr(access.File, name)
-            patch.setattr(access.File, name, lambda f, *a, method=method: opened.append(f.path) or method(f, *a))
+            method = getattr(File, name)
+            patch.setattr(File, name, lambda f, *a, method=method: opened.append(f.path) or method(f, *a))
         assert pu.open_dataset(tmp_path).num_documents == 30
     assert opened == [summary["index"]]
     monkeypatch.setattr(token_scan, "scan", lambda *a: pytest.fail("scanned"))
@@ -191,7 +191,7 @@ def test_the_index_of_json_lines_has_each_rows_place(tmp_path, capsys, monkeypat
     (folder / "a.jsonl").write_bytes(text)
     (folder / "b.jsonl.gz").write_bytes(gzip.compress(text + b"\n"))
     index(capsys, folder)
-    results = offline_index.load([access.find(str(path)) for path in sorted(folder.glob("*json*"))], bool, True)
+    results = offline_index.load([File.at(str(path)) for path in sorted(folder.glob("*json*"))], bool, True)
     assert [scan_file.array(results.content, e, "rows", True).tolist() for e in results.entries] == [[0, 22, 36]] * 2
     with monkeypatch.context() as patch:
         patch.setattr(json_lines.LinesTable, "_batches", None)

@@ -172,17 +172,3 @@ class Object:
             self._seen = self._seen or seen
         if self._seen is None or seen[:2] != self._seen[:2]:
             raise changed(self.url)
-
-
-class Url(str):
-    """The path of a remote file, which takes its version and the way to its server along, to other processes too."""
-
-    object: Object
-
-    def __new__(cls, known: Object) -> "Url":
-        url = super().__new__(cls, known.url)
-        url.object = known
-        return url
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Url, (self.object,)

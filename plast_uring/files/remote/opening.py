@@ -2,19 +2,17 @@
 
 import collections
 import contextlib
-import fnmatch
-import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...config import Config
-from ...errors import AccessError, ArgumentError, ArgumentTypeError, MissingError
+from ...errors import ArgumentError, ArgumentTypeError
 from ..cache import Cache
 from . import urls
 from .answers import Answers
 from .store import Store
-from .tree import Tree, tree_of
+from .tree import Tree, Url
 
 StorageOptions = Mapping[str, Any] | Any  # or an fsspec filesystem
 _WORTH_A_LISTING = 8  # files that are named in one folder
@@ -52,7 +50,7 @@ class Opener:
         """With a filesystem for `storage_options`, a path without a scheme lies on it."""
         return is_remote(item) or (_is_filesystem(self._options) and isinstance(item, str) and not urls.is_url(item))
 
-    def address(self, name: str, item: Any) -> str:
+    def address(self, name: str, item: Any) -> Url:
         """The URL without its credentials. From here on it can be used as a path."""
         options = self._options
         if _has_filesystem(item):
@@ -87,60 +85,20 @@ class Opener:
         bare = first.replace(f"{parts.login}@", "", 1) if parts.login else first
         spelled = bare.partition("#")[0].partition("?")[0].split("/", 3)[3:]
         tree.store.admit(parts, f"/{spelled[0]}".rstrip("/") if spelled else "")
-        return parts.address
+        return Url(parts.address, tree)
 
     def addresses(self, name: str, items: Sequence[Any]) -> list[Any]:
         """The items, with addresses in place of those that are remote. Neighbours are looked up together."""
         found = [self.address(name, item) if self.takes(item) else item for item in items]
         by_folder = collections.defaultdict(list)
         for url in found:
-            if is_remote(url) and not urls.glob_pattern(url) and url not in self._trees:
-                by_folder[url.rpartition("/")[0]].append(url)
-        for folder, own in by_folder.items():
-            tree = tree_of(own[0])
+            if isinstance(url, Url) and not urls.glob_pattern(url) and url not in self._trees:
+                by_folder[url.tree, url.rpartition("/")[0]].append(str(url))
+        for (tree, folder), own in by_folder.items():
             if len(own) >= _WORTH_A_LISTING and tree.store.lists_versions:
                 tree.listing(folder)
             tree.look_at(own)
         return found
-
-
-def expand(url: str) -> list[tuple[str, bool]]:
-    """What an address stands for, each with whether a glob found it."""
-    tree = tree_of(url)
-    parts = tree.store.below(url).split("/")
-    magic = next((i for i, part in enumerate(parts) if urls.glob_pattern(part)), None)
-    if magic is None:
-        if not tree.exists(url):
-            if url in tree.denials:
-                raise AccessError(tree.denials[url])
-            hint = "" if tree.listing(url) is not None else " If it is a folder with no index page, name its files."
-            raise MissingError(f"cannot open {url}: nothing is there. Check the URL.{hint}")
-        return [(url, False)]
-    top = url[: len(url) - len("/".join(parts[magic:]))]
-    top = top if top.endswith("://") else top[:-1]
-    if magic < len(parts) - 1 or "**" in parts:
-        tree.list_all(top)
-    if (listing := tree.listing(top)) is not None and parts[magic] in listing and tree.exists(url):
-        return [(url, False)]
-    if not (matches := list(dict.fromkeys(_matches(tree, top, parts[magic:])))):
-        hint = "Check the pattern" if listing is not None else "The server gives no listing, so name the files"
-        raise MissingError(f"no file matches {url}. {hint}.")
-    tree.look_at(matches)
-    return [(match, True) for match in matches]
-
-
-def _matches(tree: Tree, folder: str, parts: list[str]) -> Iterator[str]:
-    """As `glob` finds them: a hidden name needs its dot in the pattern."""
-    part, *rest = parts
-    if part == "**":
-        yield from _matches(tree, folder, rest or ["*"])
-    for name in tree.listing(folder) or ():
-        if fnmatch.fnmatchcase(name, part) and (name[0] != "." or part[0] == "."):
-            path = os.path.join(folder, name)
-            if not rest and part != "**":
-                yield path
-            elif tree.is_folder(path):
-                yield from _matches(tree, path, parts if part == "**" else rest)
 
 
 def _is_for_scheme(option: tuple[str, Any]) -> bool:

@@ -4,24 +4,21 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
-from types import MappingProxyType
 from typing import Any
 
 from ...errors import AccessError, DataError, MissingError
 from ..cache import Cache
 from .answers import Answers
-from .objects import Object, Url
+from .objects import Object
 from .retrying import changed
 from .store import FOLDER, UNSEEN, Entry, Listing, Store
 
 MANIFEST = "manifest.json"
 _INDEXES = (MANIFEST, "index.json", "state.json")  # all that is looked for in a folder that cannot be listed
-# By origin, the tree to which a bare string refers. Another thread may mean another server by the same name.
-_mounted: ContextVar[Mapping[str, "Tree"]] = ContextVar("mounted", default=MappingProxyType({}))
 _alive: weakref.WeakValueDictionary[str, "Tree"] = weakref.WeakValueDictionary()
+_last_restored: dict[str, "Tree"] = {}  # by origin, so that a worker keeps its connections from one task to the next
 
 
 class Tree:
@@ -35,7 +32,7 @@ class Tree:
         self._probed: dict[str, Entry | None] = {}
         self.denials: dict[str, str] = {}
         self._confirmed_at: dict[str, float] = {}
-        _alive[self._token] = _mount(self)
+        _alive[self._token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.store, self.cache, self.answers, self._token)
@@ -46,7 +43,7 @@ class Tree:
     def is_folder(self, url: str) -> bool:
         return self._kind(url) == FOLDER
 
-    def find(self, url: str) -> Url:
+    def find(self, url: str) -> Object:
         kind = self._kind(url)
         if kind == FOLDER:
             raise DataError(f"{url} is a folder. Name a file.")
@@ -54,16 +51,16 @@ class Tree:
             raise AccessError(self.denials[url])
         if not isinstance(entry := self._probe(url) if kind == UNSEEN else kind, Entry):
             raise MissingError(f"cannot open {url}: nothing is there. Check the URL, or restore the file.")
-        return Url(Object(self, str(url), entry))
+        return Object(self, url, entry)
 
-    def promised(self, url: str, size: int) -> Url:
+    def promised(self, url: str, size: int) -> Object:
         """A file that its folder's manifest lists. If it would take a request to look at it, that waits for a read."""
         folder, _, name = url.rpartition("/")
         listing = self._folders.get(folder)
         if listing is not None and listing.get(name) != UNSEEN:
             return self.find(url)
-        witness = self.find(f"{folder}/{MANIFEST}").object
-        return Url(Object(self, url, witness.entry._replace(size=size), witness))
+        witness = self.find(f"{folder}/{MANIFEST}")
+        return Object(self, url, witness.entry._replace(size=size), witness)
 
     def confirm(self, witness: Object) -> None:
         """Raise if a file has changed by now. Threads that ask together share a request."""
@@ -112,7 +109,7 @@ class Tree:
                 list(threads.map(self._probe, unseen))
 
     def _kind(self, url: str) -> Entry | str | None:
-        if len(url) <= len(self.store.origin):
+        if len(url) <= len(self.store.origin) or not url.startswith(self.store.origin):
             return FOLDER if url == self.store.origin else None
         folder, _, name = url.rpartition("/")
         if self._folders.get(url):
@@ -145,21 +142,24 @@ class Tree:
         return found and {name: kind if isinstance(kind, str) else Entry(*kind) for name, kind in found.items() if name}
 
 
+class Url(str):
+    """A remote path, which takes the way to its server along, to other processes too.
+
+    The path of a `File` also has its `object`: the version that was found, to which it leads from then on.
+    """
+
+    tree: Tree
+    object: Object | None
+
+    def __new__(cls, address: str, tree: Tree, found: Object | None = None) -> "Url":
+        url = super().__new__(cls, address)
+        url.tree, url.object = tree, found
+        return url
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Url, (str(self), self.tree, self.object)
+
+
 def _restore(store: Store, cache: Cache, answers: Answers, token: str) -> Tree:
-    return _alive.get(token) or Tree(store, cache, answers, token)
-
-
-def _mount(tree: Tree) -> Tree:
-    _mounted.set({**_mounted.get(), tree.store.origin: tree})  # a new dict, as copies of the context share the old one
+    tree = _last_restored[store.origin] = _alive.get(token) or Tree(store, cache, answers, token)
     return tree
-
-
-def tree_of(url: str) -> Tree:
-    """A `Url` knows its tree, and makes it the one for the names that this thread then derives from it."""
-    if isinstance(url, Url):
-        return _mount(url.object.tree)
-    mounted = _mounted.get()
-    origins = [origin for origin in mounted if f"{url}/".startswith(f"{origin.removesuffix('/')}/")]
-    if not origins:
-        raise MissingError(f"cannot open {url}: it lies outside what was opened. Check the URL.")
-    return mounted[max(origins, key=len)]

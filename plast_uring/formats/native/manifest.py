@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ...errors import DataError, trying_to
-from ...files import access
+from ...files import File, Folder, remote
 
 NAME = "manifest.json"
 REPORT = "bad_rows.jsonl"
@@ -69,16 +68,16 @@ class Columns(NamedTuple):
     index_xxh3: list[str]
 
 
-def read(folder: str) -> Manifest:
+def read(folder: str | Folder) -> Manifest:
     content, columns = read_apart(folder)
     return dataclasses.replace(content, shards=list(map(ShardEntry, *columns)))
 
 
-def read_apart(folder: str) -> tuple[Manifest, Columns]:
+def read_apart(folder: str | Folder) -> tuple[Manifest, Columns]:
     """The manifest without its shards, and those."""
-    path = os.path.join(folder, NAME)
-    if access.is_url(path):
-        text = access.head(path, 2**62)
+    path = (Folder.at(folder) if isinstance(folder, str) else folder) / NAME
+    if remote.is_url(path):
+        text = File.at(path).read()
     else:
         with trying_to(f"read {path}"), open(path, "rb") as file:
             text = file.read()

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import DataError
-from ...files.access import Status, mapped, read_exactly
+from ...files import File, Status
 from ..layout import Boundaries
 
 MAGIC = b"MMIDIDX\0\0"
@@ -46,11 +46,14 @@ def encode(lengths: NDArray[Any], width: int) -> Iterator[bytes]:
 class Index:
     """Reads single entries, so that opening a dataset does not depend on the number of its documents."""
 
-    path: str
-    status: Status
+    file: File
     count: int
     tokens: int
     width: int
+
+    @property
+    def status(self) -> Status:
+        return self.file.status
 
     def span(self, document: int) -> tuple[int, int]:
         header = self._read(0, _HEADER.size)
@@ -65,23 +68,23 @@ class Index:
             or end - start != length * self.width
         ):
             raise DataError(
-                f"{self.path} is damaged: its header or its entry for document {document} does not fit the shard. "
+                f"{self.file.path} is damaged: its header or its entry for document {document} does not fit the shard. "
                 "Restore it, or pretokenize again with overwrite."
             )
         return start // self.width, end // self.width
 
     def boundaries(self) -> Boundaries:
-        content = mapped(self.path, self.status)
+        content = self.file.mapped()
         if content[: _HEADER.size].tobytes() != _header(self.count, self.width):
             raise DataError(
-                f"{self.path} is damaged: its header does not fit the shard. "
+                f"{self.file.path} is damaged: its header does not fit the shard. "
                 "Restore it, or pretokenize again with overwrite."
             )
         lengths = np.frombuffer(content, "<i4", self.count, _HEADER.size)
         places = np.frombuffer(content, "<i8", self.count, _HEADER.size + lengths.nbytes)
-        return Boundaries(self.path, places, self.width, lengths)
+        return Boundaries(self.file.path, places, self.width, lengths)
 
     def _read(self, offset: int, length: int) -> bytearray:
         content = bytearray(length)
-        read_exactly(self.path, offset, memoryview(content), self.status)
+        self.file.read_into(offset, memoryview(content))
         return content

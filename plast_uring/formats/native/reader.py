@@ -1,6 +1,5 @@
 """Our format: `NAME.bin` and `NAME.idx` for each shard, and a manifest that is written last."""
 
-import os
 import re
 from dataclasses import dataclass
 
@@ -8,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ArgumentError, DataError
-from ...files import access, file_list
+from ...files import Folder, file_list, finder
 from ...files.file_list import FileList
-from .. import picking
 from ..layout import Layout, Request, Shards
 from . import manifest, megatron_index
 
@@ -39,8 +37,8 @@ def describe(request: Request) -> Layout:
     folder = request.folder
     if folder is None:
         raise ArgumentError(f"{request.place} is a file. Name the folder that holds {manifest.NAME}.")
-    picking.no_split(request)
-    if not access.exists(os.path.join(folder, manifest.NAME)):
+    finder.no_split(request)
+    if not folder.has(manifest.NAME):
         raise DataError(
             f"{folder} has no {manifest.NAME}, so the dataset is unfinished: its job is still running or was stopped, "
             "or a copy is incomplete. Run the pretokenize job to its end, or copy the folder again. "
@@ -52,10 +50,10 @@ def describe(request: Request) -> Layout:
     return Layout(NAME, dtype, found, content.highest_id, content.bos, content.eos, vocabulary)
 
 
-def shards(folder: str, columns: manifest.Columns, width: int, with_documents: bool) -> Shards:
+def shards(folder: Folder, columns: manifest.Columns, width: int, with_documents: bool) -> Shards:
     tokens, counts = np.array(columns.tokens, np.int64), np.array(columns.documents, np.int64)
-    data = _sized([f"{folder}/{name}.bin" for name in columns.names], tokens * width)
-    files = _sized([f"{folder}/{name}.idx" for name in columns.names], megatron_index.size(counts))
+    data = _sized(folder.paths_of([f"{name}.bin" for name in columns.names]), tokens * width)
+    files = _sized(folder.paths_of([f"{name}.idx" for name in columns.names]), megatron_index.size(counts))
     return Shards.plain(
         data, tokens, 0, _Indexes(files, counts, tokens, width) if with_documents else None, columns.xxh3
     )
@@ -80,4 +78,4 @@ class _Indexes:
     width: int
 
     def __getitem__(self, number: int) -> megatron_index.Index:
-        return megatron_index.Index(*self.files[number], int(self.counts[number]), int(self.tokens[number]), self.width)
+        return megatron_index.Index(self.files[number], int(self.counts[number]), int(self.tokens[number]), self.width)

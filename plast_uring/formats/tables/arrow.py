@@ -1,6 +1,5 @@
 """Arrow's IPC files and streams, and the folders of `save_to_disk`. Uncompressed batches are read in place."""
 
-import os
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...files import access
-from .. import picking
+from ...files import File, finder
+from ...files.finder import indexes
 from ..layout import Request
 from .record_batches import RecordBatchTable, Records, trimmed
 from .table import ALL, Table
@@ -23,19 +22,18 @@ _MARKER = b"\xff\xff\xff\xff"  # before each message
 
 def recognises(request: Request) -> bool:
     # The marker alone could be two tokens, so it counts only where the user has not said that there are bare ones.
-    return picking.is_named(request, SUFFIXES, (_FILE_MAGIC,) if request.dtype else (_FILE_MAGIC, _MARKER))
+    return request.is_named(SUFFIXES, (_FILE_MAGIC,) if request.dtype else (_FILE_MAGIC, _MARKER))
 
 
 def tables(request: Request) -> list[Table]:
-    if not request.has("state.json"):
-        return [ArrowTable(access.find(path)) for path in picking.shards(request, SUFFIXES)]
-    picking.no_split(request)
-    path = os.path.join(request.place, "state.json")
-    with picking.parsing(path):
-        files = [access.inside(request.place, entry["filename"]) for entry in access.read_json(path)["_data_files"]]
+    if not (request.folder and request.has("state.json")):
+        return [ArrowTable(File.at(path)) for path in finder.shards(request, SUFFIXES)]
+    finder.no_split(request)
+    with indexes.parsing(request.folder / "state.json"):
+        files = [request.folder.inside(name) for name in indexes.saved_names(request.folder) or ()]
         if not files or len(set(files)) < len(files):
             raise ValueError("it lists no file, or one twice")
-    return [ArrowTable(access.find(path)) for path in files]
+    return [ArrowTable(File.at(path)) for path in files]
 
 
 class ArrowTable(RecordBatchTable):

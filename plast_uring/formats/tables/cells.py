@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ...files.access import File
+from ...files import File
 from .record_batches import BATCH_ROWS
 from .table import TokenRows
 

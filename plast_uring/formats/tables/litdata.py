@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import DataError, RangeError
-from ...files import access
-from .. import picking
+from ...files import File, Folder
+from ...files.finder import indexes
 from ..layout import Request
 from .arrow import ArrowTable
 from .cells import MAX_FILE_BYTES, Cells, item_offsets, items_of, one_type, outline, unpack
@@ -43,10 +43,10 @@ def recognises(request: Request) -> bool:
 
 
 def tables(request: Request) -> list[Table]:
-    return picking.listed(request, _parse_index)
+    return indexes.listed(request, _parse_index)
 
 
-def _parse_index(folder: str, index: Any) -> list[tuple[list[str], Callable[[], Table]]]:
+def _parse_index(folder: Folder, index: Any) -> list[tuple[list[str], Callable[[], Table]]]:
     if not index["chunks"]:
         return []
     config = index["config"]
@@ -63,14 +63,14 @@ def _parse_index(folder: str, index: Any) -> list[tuple[list[str], Callable[[], 
             raise ValueError("its data_spec does not fit its item_loader")
     chunks: list[tuple[list[str], Callable[[], Table]]] = []
     for entry in index["chunks"]:
-        path = access.inside(folder, entry["filename"])
-        own = {key: picking.count(entry, key) for key in ("chunk_size", "chunk_bytes")} | {"dim": entry.get("dim")}
+        path = folder.inside(entry["filename"])
+        own = {key: indexes.count(entry, key) for key in ("chunk_size", "chunk_bytes")} | {"dim": entry.get("dim")}
         chunks.append(([path], functools.partial(_open, path, shared | own)))
     return chunks
 
 
 def _open(path: str, settings: dict[str, Any]) -> Table:
-    file = access.find(path)
+    file = File.at(path)
     return ChunkTable(file, settings) if "leaves" in settings else ParquetTable(file)
 
 
@@ -94,7 +94,7 @@ class _Embedded(ArrowTable):
 
 @dataclass(frozen=True)
 class ChunkTable:
-    file: access.File
+    file: File
     settings: dict[str, Any]
     is_outline: bool = False
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DataError, RangeError
-from ...files import access
-from .. import picking
+from ...errors import DataError, RangeError, damaged
+from ...files import File, Folder, paths
+from ...files.finder import indexes
 from ..layout import Request
 from .cells import MAX_FILE_BYTES, Cells, items_of, one_type, outline, require, unpack
 from .table import Column, Table, TokenRows, decoding
@@ -34,10 +34,10 @@ def recognises(request: Request) -> bool:
 
 
 def tables(request: Request) -> list[Table]:
-    return picking.listed(request, _parse_index)
+    return indexes.listed(request, _parse_index)
 
 
-def _parse_index(folder: str, index: Any) -> list[tuple[list[str], Callable[[], Table]]]:
+def _parse_index(folder: Folder, index: Any) -> list[tuple[list[str], Callable[[], Table]]]:
     if index["version"] != 2:
         raise ValueError(f"its version is {index['version']!r}, and we read 2")
     shards: list[tuple[list[str], Callable[[], Table]]] = []
@@ -50,32 +50,32 @@ def _parse_index(folder: str, index: Any) -> list[tuple[list[str], Callable[[], 
         if not all(isinstance(text, str) for text in (*names, *encodings)):
             raise ValueError("a column's name or encoding is not text")
         for number in (number for number, size in enumerate(sizes) if size is not None):
-            picking.count(sizes, number, MAX_FILE_BYTES)
-        picking.count(entry, "samples", MAX_FILE_BYTES)
+            indexes.count(sizes, number, MAX_FILE_BYTES)
+        indexes.count(entry, "samples", MAX_FILE_BYTES)
         forms = [entry["raw_data"]]
         if entry["compression"] is not None:
             if entry["compression"].partition(":")[0] not in _CODECS:
                 raise ValueError(f"the compression {entry['compression']!r} is unknown")
             forms.append(entry["zip_data"])
         for form in forms:
-            picking.count(form, "bytes", MAX_FILE_BYTES)
-        paths = [access.inside(folder, form["basename"]) for form in forms]
-        shards.append((paths, functools.partial(_open, entry, paths, forms)))
+            indexes.count(form, "bytes", MAX_FILE_BYTES)
+        stored = [folder.inside(form["basename"]) for form in forms]
+        shards.append((stored, functools.partial(_open, entry, stored, forms)))
     return shards
 
 
-def _open(entry: dict[str, Any], paths: list[str], forms: list[dict[str, Any]]) -> Table:
+def _open(entry: dict[str, Any], stored: list[str], forms: list[dict[str, Any]]) -> Table:
     """Mosaic's reader leaves an unpacked shard beside the packed one, or in its place. That one costs no decoding."""
-    packed = len(paths) > 1 and not (access.exists(paths[0]) and access.find(paths[0]).size == forms[0]["bytes"])
-    file = access.find(paths[packed])
+    packed = len(stored) > 1 and not (paths.exists(stored[0]) and File.at(stored[0]).size == forms[0]["bytes"])
+    file = File.at(stored[packed])
     if file.size != forms[packed]["bytes"]:
-        raise access.damaged(file.path, f"it has {file.size} bytes, and index.json says {forms[packed]['bytes']}")
+        raise damaged(file.path, f"it has {file.size} bytes, and index.json says {forms[packed]['bytes']}")
     return MdsTable(file, entry, packed)
 
 
 @dataclass(frozen=True)
 class MdsTable:
-    file: access.File
+    file: File
     settings: dict[str, Any]
     packed: bool
     is_outline: bool = False

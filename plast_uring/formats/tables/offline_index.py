@@ -9,12 +9,12 @@ from typing import Any
 import xxhash
 
 from ...errors import PlastError, printable, trying_to
-from ...files import access, parallel, paths
-from ...files.access import File
+from ...files import File, Folder, parallel, paths, remote
+from ...files.finder.selection import OFFLINE_INDEX
 from . import scan_cache, scan_file
 from .scan_file import Scan
 
-NAME = "plast_uring.index"
+NAME = OFFLINE_INDEX
 _SAMPLE_BYTES = 32 * 1024
 
 
@@ -56,9 +56,9 @@ def for_tokens(format: str, files: Sequence[File], column: str | None, whole: bo
 
 def check(files: Sequence[File]) -> None:
     """Warn if the folder's index is stale for those of its files that are of the indexed kind."""
-    path = os.path.join(os.path.dirname(files[0].path), NAME)
+    path = files[0].folder / NAME
     try:
-        names = [entry["name"] for entry in scan_file.parse(access.find(path).mapped())["files"]]
+        names = [entry["name"] for entry in scan_file.parse(File.at(path).mapped())["files"]]
         suffixes = {os.path.splitext(name)[1] for name in names}
     except PlastError:
         raise
@@ -73,17 +73,16 @@ def load(files: Sequence[File], suits: Callable[[dict[str, Any]], bool], whole: 
 
     `whole` says that the user named the folder, so that no file may have gone from it.
     """
-    folder = paths.common_folder(file.path for file in files)
-    access.return_to(files[0].path)
-    path = os.path.join(folder, NAME)
-    if not access.exists(path):
+    folder = Folder(paths.common_folder(file.path for file in files), files[0].folder.server)
+    path = folder / NAME
+    if not paths.exists(path):
         return None
-    content = access.find(path).mapped()
+    content = File.at(path).mapped()
     try:
         about = scan_file.parse(content)
         if not suits(about):
             return None
-        by_path = {access.inside(folder, entry["name"]): entry for entry in about["files"]}
+        by_path = {folder.inside(entry["name"]): entry for entry in about["files"]}
         problem = _staleness(files, by_path, whole)
     except PlastError:
         raise
@@ -101,10 +100,10 @@ def _staleness(files: Sequence[File], by_path: dict[str, Any], whole: bool) -> s
         if file.path not in by_path or by_path[file.path]["stamp"][0] != file.size:
             return f"{file.path} {'has another size' if file.path in by_path else 'is not in it'}"
     for path in sorted(by_path.keys() - {file.path for file in files}) if whole else ():
-        if not access.exists(path):
+        if not paths.exists(path):
             return f"{path} is gone"
     touched = [file for file in files if by_path[file.path]["stamp"] != file.stamp]
-    samples = parallel.in_order(_sample, touched, remote=access.is_url(files[0].path))
+    samples = parallel.in_order(_sample, touched, remote=remote.is_url(files[0].path))
     for file, sample in zip(touched, samples, strict=True):
         if sample != by_path[file.path]["sample"]:
             return f"{file.path} has changed"

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import DataError, RangeError
-from ...files.access import File
+from ...files import File
 from .table import ALL, Column, TokenRows, decoding
 
 BATCH_ROWS = 512  # where a library lets us choose: documents may be long

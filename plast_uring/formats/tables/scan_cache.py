@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 
 from ..._memory import mapped_file
 from ...errors import DataError, printable, trying_to
-from ...files import cache, parallel
-from ...files.access import File, Status
+from ...files import File, Status, cache, parallel
 from ...files.cache import CacheError
 from ..layout import Boundaries
 from . import scan_file

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._gather import copy_ranges
-from ...errors import ArgumentError, PlastError, storage_error
-from ...files import access
+from ...errors import ArgumentError, PlastError, damaged, storage_error
+from ...files import File
 
 ALL = 2**62  # a row past any file's last
 _NEVER_TOKENS = ("token_type_ids", "position_ids", "segment_ids")  # nor is any mask
@@ -45,7 +45,7 @@ class Table(Protocol):
     """One file. It holds nothing open, so it may be shared by threads and pickled."""
 
     @property
-    def file(self) -> access.File: ...
+    def file(self) -> File: ...
 
     @property
     def settings(self) -> Any:
@@ -115,4 +115,4 @@ def decoding(path: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno:
             raise storage_error(error.errno, f"read {path}") from error
         reason = str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
-        raise access.damaged(path, reason) from error
+        raise damaged(path, reason) from error

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ... import arguments
 from ...errors import ArgumentError, DataError
 from ...files import cache
-from .. import picking
+from ...files.finder import indexes
 from ..layout import Layout, Request, Shard, Shards
 from . import offline_index, token_scan
 from .scan_cache import Documents, Scans, damaged_index, rises
@@ -51,7 +51,7 @@ def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
 
 def _shard(table: Table, scans: Scans, number: int, dtype: np.dtype[Any]) -> Shard:
     facts, file = scans.facts(number), table.file
-    tokens, rows = picking.count(facts, "tokens", 2**48), picking.count(facts, "rows", 2**48)
+    tokens, rows = indexes.count(facts, "tokens", 2**48), indexes.count(facts, "rows", 2**48)
     shard = Shard(*file, tokens, documents=Documents(scans, number, rows, tokens), digest=str(facts["digest"]))
     size = tokens * dtype.itemsize
     if not tokens:
@@ -65,9 +65,9 @@ def _shard(table: Table, scans: Scans, number: int, dtype: np.dtype[Any]) -> Sha
         blocks = scans.array(number, "blocks", fits).reshape(3, -1).copy()
         key = cache.key(file.path, file.stamp, facts["column"], dtype.name, blocks.tolist())
         return shard._replace(blocks=_Decoded(table, facts["column"], dtype, key, blocks))
-    offset, regular = picking.count(facts, "offset"), None
+    offset, regular = indexes.count(facts, "offset"), None
     if "regular" in facts:
-        run, stride = regular = picking.count(facts["regular"], 0), picking.count(facts["regular"], 1)
+        run, stride = regular = indexes.count(facts["regular"], 0), indexes.count(facts["regular"], 1)
         if not run or tokens % run or stride < run * dtype.itemsize:
             raise ValueError(f"its runs do not fit {file.path}")
         size = (tokens // run - 1) * stride + run * dtype.itemsize

@@ -9,7 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ...errors import DataError
-from ...files import access, parallel
+from ...files import File, parallel, remote
 from .scan_file import Scan
 from .table import ALL, Table, TokenRows, token_column
 
@@ -36,7 +36,7 @@ class BlockHash:
 
 def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None) -> Scan:
     column = token_column(table, column, dtype)
-    outline = table.outlined() if access.is_url(table.file.path) else None  # it spares the download
+    outline = table.outlined() if remote.is_url(table.file.path) else None  # it spares the download
     parts = (rows for rows in (outline or table).tokens(column, dtype, 0, ALL) if len(rows.lengths))
     first = next(parts, None)
     if first is None:
@@ -58,7 +58,7 @@ def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None) -> Scan:
 class _Tally:
     """Saved states depend on the digest, so it can never change. A packed and an unpacked shard have the same."""
 
-    def __init__(self, path: str, dtype: np.dtype[Any], outlined: access.File | None = None) -> None:
+    def __init__(self, path: str, dtype: np.dtype[Any], outlined: File | None = None) -> None:
         self._path, self._dtype, self._outlined = path, dtype, outlined
         self.rows = 0
         self.lengths = [np.zeros(1, np.int64)]

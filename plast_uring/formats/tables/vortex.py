@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import DependencyError
-from ...files import access
-from .. import picking
+from ...files import File, finder
+from ...files.finder import indexes
 from ..layout import Request
-from . import zephon_index
 from .record_batches import BATCH_ROWS, RecordBatchTable, Records
 from .table import Table, decoding
 
@@ -17,12 +16,12 @@ SUFFIXES = (".vortex",)
 
 
 def recognises(request: Request) -> bool:
-    return picking.is_named(request, SUFFIXES, (b"VTXF",))
+    return request.is_named(SUFFIXES, (b"VTXF",))
 
 
 def tables(request: Request) -> list[Table]:
-    files = zephon_index.in_order(request.folder, picking.shards(request, SUFFIXES))
-    return [VortexTable(access.find(path)) for path in files]
+    files = indexes.in_zephon_order(request.folder, finder.shards(request, SUFFIXES))
+    return [VortexTable(File.at(path)) for path in files]
 
 
 class VortexTable(RecordBatchTable):

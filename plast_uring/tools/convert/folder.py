@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...dataset import Source
 from ...errors import ArgumentError, ExistsError, trying_to
-from ...formats import detect, picking
+from ...formats import detect
 from ...formats.native import manifest
 from ...formats.native import reader as native
 from ...formats.tables import offline_index
@@ -49,7 +49,8 @@ def replaced_among(
     if tokenizer and native.TOKENIZER_FILE in names and read(native.TOKENIZER_FILE) != tokenizer:
         own.append(native.TOKENIZER_FILE)
     suffixes = (".idx", ".mds", *(suffix for module in detect.modules().values() for suffix in module.SUFFIXES))
-    if others := {*picking.with_suffix(names, suffixes), *set(names).intersection(_OTHER_INDEXES)}.difference(own):
+    shards = [name for name in names if name.endswith(suffixes) and name[0] != "."]
+    if others := {*shards, *set(names).intersection(_OTHER_INDEXES)}.difference(own):
         raise ExistsError(
             f"{out} holds {min(others)}, which would be read together with the output, and which convert does not "
             "remove. Choose another folder."

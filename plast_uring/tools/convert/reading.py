@@ -9,8 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ...dataset import Source, documents
-from ...errors import ArgumentError, DataError
-from ...files import access
+from ...errors import ArgumentError, DataError, damaged
 from ...tokenizer import Tokenizer
 
 STEP = 2**21  # tokens that are read at once
@@ -89,7 +88,7 @@ class SourcePass:
                 self._digest.update(tokens.data)
                 if within + len(tokens) == shard.tokens:
                     if self._digest.hexdigest() != shard.checksum:
-                        raise access.damaged(shard.path, "its checksum is not the one in the manifest")
+                        raise damaged(shard.path, "its checksum is not the one in the manifest")
                     self._digest = None
             plan.highest_seen = max(plan.highest_seen, int(tokens.max()))
             place = f"{shard.path} has the id {plan.highest_seen} at token {within + int(tokens.argmax())}"

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...dataset import Source
 from ...errors import ArgumentError, trying_to
-from ...files import access, remote
+from ...files import Folder, remote
 from ...formats.native import manifest
 from ...formats.native import reader as native
 from ...prepare import upload
@@ -19,14 +19,15 @@ from . import folder
 
 class Destination:
     def __init__(self, out: Any, storage_options: remote.StorageOptions | None, dataset: Source) -> None:
-        self.url, self._tree = upload.destination(out, storage_options)
+        url, self._tree = upload.destination(out, storage_options)
+        self.url = str(url)
         for shard in dataset.layout.shards:
             if os.path.dirname(shard.path) == self.url:
                 raise ArgumentError(f"{self.url} holds the source ({shard.path}). Choose another URL for the output.")
 
     def replaced(self, patterns: Sequence[re.Pattern[str]], tokenizer: bytes | None, overwrite: bool) -> list[str]:
         def read(name: str) -> bytes:
-            return access.head(self._tree.find(f"{self.url}/{name}"), 2**62)
+            return Folder(self.url, self._tree).file(name).read()
 
         return folder.replaced_among(self.url, self._tree.names(self.url), read, patterns, tokenizer, overwrite)
 

@@ -13,7 +13,7 @@ _MIN_CHUNK_BYTES = 2**20
 _MAX_AHEAD = 4
 
 
-class Stream(io.RawIOBase):
+class ObjectReader(io.RawIOBase):
     """With `read_ahead`, requests grow and overlap while reads follow one another. The cache keeps only both ends."""
 
     def __init__(self, file: Object, read_ahead: bool) -> None:
