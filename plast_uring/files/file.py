@@ -142,6 +142,10 @@ class Folder:
     path: str
     server: Tree | None = None
 
+    def __post_init__(self) -> None:
+        if self.server:
+            object.__setattr__(self, "path", Url(self.path, self.server))
+
     @staticmethod
     def at(path: str) -> "Folder":
         return Folder(path, paths.server_of(path))

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .. import formats
 from ..config import Config
 from ..errors import MissingError, StorageError
 from ..files import File, Folder, finder, paths, remote
-from ..formats import detect
 from ..formats.native import reader as native
 from ..formats.tables import offline_index
 from . import tables
@@ -42,7 +42,7 @@ class _Formats:
     out: str
 
     def listed_in(self, folder: Folder) -> list[str]:
-        return [table.file.path for table in detect.listed_tables(folder) or ()]
+        return [table.file.path for table in formats.listed_tables(folder) or ()]
 
     def stored_as(self, path: str) -> str:
         return table.file.path if (table := tables.table_at(path)) else path

@@ -5,9 +5,9 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from .. import formats
 from ..errors import DataError
 from ..files import paths, remote
-from ..formats import detect
 from ..formats.tables.table import Table
 from . import arrow, base, columns, parquet
 from .base import BATCH_BYTES, END, LazyBatch, Piece, RowProblem, TextBatch, TextFile
@@ -17,7 +17,7 @@ _OWN_READERS = (arrow.NAME, parquet.NAME)
 
 
 def table_at(path: str) -> Table | None:
-    return detect.table_at(path, but=_OWN_READERS) if not remote.is_url(path) or paths.exists(path) else None
+    return formats.table_at(path, but=_OWN_READERS) if not remote.is_url(path) or paths.exists(path) else None
 
 
 def examine(file: TextFile, table: Table, wanted: str | None) -> TextFile:

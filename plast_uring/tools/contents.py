@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from .. import formats
 from ..config import resolve
 from ..dataset import Dataset, Source, open_dataset, source_of
 from ..errors import ArgumentError
-from ..formats import Request, detect, raw
+from ..formats import Request, raw
 from ..formats.tables.table import Table
 from . import json_lines
 
@@ -26,7 +27,7 @@ class Contents:
             self.format = source_of(source).layout.format
             return
         own = {name: options.get(name) for name in ("format", "dtype", "column", "split", "storage_options")}
-        self.found = list(detect.identify(source, resolve(options.get("config"), None), **own))
+        self.found = list(formats.identify(source, resolve(options.get("config"), None), **own))
         self.format = self.found[0][0].NAME
         for module, request in self.found:
             if self.format != module.NAME:
@@ -42,11 +43,11 @@ class Contents:
     @functools.cached_property
     def tables(self) -> Sequence[Table]:
         """One for each shard, or none if the format has no rows and columns."""
-        if self.lines or not hasattr(detect.modules()[self.format], "tables"):
+        if self.lines or not hasattr(formats.modules()[self.format], "tables"):
             return []
         if isinstance(self._source, Dataset):
             layout = self.dataset.layout
-            return [table for shard in layout.shards if (table := detect.table_of(layout, shard))]
+            return [table for shard in layout.shards if (table := formats.table_of(layout, shard))]
         return [table for module, request in self.found for table in module.tables(request)]
 
     @functools.cached_property

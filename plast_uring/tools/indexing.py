@@ -12,7 +12,7 @@ from .. import arguments
 from ..config import Config
 from ..errors import ArgumentError, MissingError, trying_to
 from ..files import File, Folder, finder, paths
-from ..formats import detect
+from ..formats import identify, modules
 from ..formats.layout import Request
 from ..formats.tables import offline_index, scan_file, token_scan
 from ..formats.tables.scan_file import Scan
@@ -34,7 +34,7 @@ class Summary:
 
 
 def formats() -> list[str]:
-    return [*(name for name, m in detect.modules().items() if m.RANK and hasattr(m, "tables")), json_lines.NAME]
+    return [*(name for name, m in modules().items() if m.RANK and hasattr(m, "tables")), json_lines.NAME]
 
 
 def write_index(place: arguments.PathLike, format: str | None, column: str | None) -> list[Summary]:
@@ -46,10 +46,10 @@ def write_index(place: arguments.PathLike, format: str | None, column: str | Non
     whole = finder.Selection(Folder(folder), files)
     inner = [path for path in paths.natural_order(files) if paths.is_folder(path) and finder.is_split(path, whole)]
     texts = paths.natural_order(path for path in files if json_lines.is_named(path))
-    if inner and not texts and not any(whole.with_suffix(module.SUFFIXES) for module in detect.modules().values()):
+    if inner and not texts and not any(whole.with_suffix(module.SUFFIXES) for module in modules().values()):
         return [summary for path in inner for summary in write_index(path, format, column)]
     if format != json_lines.NAME:
-        ((module, request),) = detect.identify(folder, Config(), format=format)
+        ((module, request),) = identify(folder, Config(), format=format)
         if module.NAME in formats():
             return [_index_tables(module, request, column)]
         if not module.RANK or request.candidates(module.SUFFIXES):

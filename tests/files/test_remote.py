@@ -21,7 +21,6 @@ import plast_uring as pu
 from plast_uring.dataset.blocks.feeder import Feeder
 from plast_uring.dataset.blocks.ranges import Grid
 from plast_uring.dataset.extents import ExtentMap
-from plast_uring.formats import detect
 from plast_uring.loader import memory
 from plast_uring.tools.contents import Contents
 
@@ -297,15 +296,15 @@ def namesakes(tmp_path):
 
 def test_two_threads_open_the_same_name_on_different_servers(namesakes, monkeypatch):
     (ours, our_documents), (theirs, their_documents) = namesakes
-    recognise, opened = detect._recognise, []
+    recognise, opened = pu.formats._recognise, []
 
     def after_another_opening(request):
-        monkeypatch.setattr(detect, "_recognise", recognise)
+        monkeypatch.setattr(pu.formats, "_recognise", recognise)
         with ThreadPoolExecutor(1) as thread:
             opened.append(thread.submit(pu.open_dataset, "data", storage_options=theirs).result())
         return recognise(request)
 
-    monkeypatch.setattr(detect, "_recognise", after_another_opening)
+    monkeypatch.setattr(pu.formats, "_recognise", after_another_opening)
     opened.append(pu.open_dataset("data", storage_options=ours))
     for data, documents in zip(opened, (their_documents, our_documents), strict=True):
         assert np.array_equal(data.read(0, data.num_tokens), foreign.joined(documents))

@@ -20,7 +20,7 @@ from tools import EXPECTED, overwrite, small_ring
 from variants import VARIANTS
 
 import plast_uring as pu
-from plast_uring.formats import detect, raw
+from plast_uring.formats import raw
 from plast_uring.formats.tables import token_scan
 
 
@@ -154,7 +154,7 @@ def test_scanned_data_is_told_from_other_data_and_its_fingerprint_is_pinned(tmp_
 @pytest.mark.parametrize("name", ["mds zstd:7", "litdata framed", "litdata arrow", "arrow zstd", "parquet", "vortex"])
 def test_a_table_gives_its_schema_and_any_row(name, tmp_path):
     docs = VARIANTS[name].make(tmp_path)
-    ((module, request),) = detect.identify(tmp_path, pu.Config())
+    ((module, request),) = pu.formats.identify(tmp_path, pu.Config())
     table = module.tables(request)[0]
     column = next(name for name, column in table.columns().items() if column.holds == "tokens")
     assert [list(table.row(i)[column]) for i in range(table.count())] == [list(doc) for doc in docs[: len(docs) // 3]]

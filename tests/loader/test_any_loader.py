@@ -18,7 +18,6 @@ from rigs import to_numpy
 from variants import VARIANTS, variant
 
 import plast_uring as pu
-from plast_uring.formats import detect
 from plast_uring.formats.tables import token_scan
 
 EOS = 3
@@ -136,7 +135,7 @@ def by_name(batch, output):
     return batch
 
 
-@pytest.mark.parametrize("format", sorted(detect.modules()))
+@pytest.mark.parametrize("format", sorted(pu.formats.modules()))
 @pytest.mark.timeout(180 * EFFORT)
 @settings(max_examples=12 * EFFORT, derandomize=EFFORT == 1, print_blob=True)  # a long run looks in new places
 @given(data=st.data())
@@ -144,7 +143,7 @@ def test_any_loader_gives_the_oracles_batches(format, tmp_path_factory, monkeypa
     draw, folder = data.draw, tmp_path_factory.mktemp("any")
     monkeypatch.setattr(token_scan, "BLOCK_BYTES", draw(one_of(100, 2**20), label="bytes in a decoded block"))
     seq_len = draw(one_of(7, 1, 2, 16, 33, 256), label="seq_len")
-    formats = [format, *draw(st.just([]) | st.lists(one_of(*sorted(detect.modules())), max_size=3), label="others")]
+    formats = [format, *draw(st.just([]) | st.lists(one_of(*sorted(pu.formats.modules())), max_size=3), label="others")]
     sources = [draw_source(draw, folder / str(number), name, seq_len) for number, name in enumerate(formats)]
     packing = draw(one_of("concat", "concat", "best_fit", "pad"), label="packing")
     ending = draw(one_of((False, True), (False, False), (True, True), (True, False)), label="repeat, drop_last")

@@ -63,7 +63,7 @@ def _datasets(matches: list[Match]) -> Iterator[Match]:
         if match.globbed and match.path in entered:  # ** finds a folder, and then all that is in it
             continue
         if match.path.endswith(STAND_FOR_FOLDER) or (match.globbed and folder in indexed):
-            match = Match(paths.on_servers_of([match.path], [folder])[0], match.globbed)
+            match = Match(Folder.around(match.path).path, match.globbed)
         if not (match.globbed and match == last):
             yield (last := match)
 

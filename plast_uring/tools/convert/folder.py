@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ... import formats
 from ...dataset import Source
 from ...errors import ArgumentError, ExistsError, trying_to
-from ...formats import detect
 from ...formats.native import manifest
 from ...formats.native import reader as native
 from ...formats.tables import offline_index
@@ -48,7 +48,7 @@ def replaced_among(
     own = [name for name in sorted(names) if name == offline_index.NAME or any(p.fullmatch(name) for p in patterns)]
     if tokenizer and native.TOKENIZER_FILE in names and read(native.TOKENIZER_FILE) != tokenizer:
         own.append(native.TOKENIZER_FILE)
-    suffixes = (".idx", ".mds", *(suffix for module in detect.modules().values() for suffix in module.SUFFIXES))
+    suffixes = (".idx", ".mds", *(suffix for module in formats.modules().values() for suffix in module.SUFFIXES))
     shards = [name for name in names if name.endswith(suffixes) and name[0] != "."]
     if others := {*shards, *set(names).intersection(_OTHER_INDEXES)}.difference(own):
         raise ExistsError(

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ... import arguments, progress
+from ... import arguments, formats, progress
 from ...dataset import Source, documents
 from ...errors import ArgumentError, trying_to
 from ...files import paths, remote
-from ...formats import detect
 from ...prepare import output
 from ...tokenizer import load, of_dataset
 from . import folder, to_llmc, to_native, to_parquet, to_plast, upload
@@ -101,7 +100,7 @@ def _dtype(plan: Plan, module: Any, wanted: str | None) -> np.dtype[Any]:
 
 def _notes(plan: Plan, module: Any) -> list[str]:
     dataset, layout, notes = plan.dataset, plan.dataset.layout, []
-    if (table := detect.table_of(layout, layout.shards[0])) and (others := set(table.columns()) - {layout.column}):
+    if (table := formats.table_of(layout, layout.shards[0])) and (others := set(table.columns()) - {layout.column}):
         notes.append(f"Only the column {layout.column!r} was written, and not {', '.join(map(repr, sorted(others)))}.")
     if module in (to_native, to_parquet) and not documents.are_known(dataset):
         result = f"a row is up to {module.WINDOW:,} tokens" if module is to_parquet else "the output records none"

@@ -1,4 +1,4 @@
-"""What a format tells the rest of the program about a dataset."""
+"""Where the tokens and the documents of each shard lie."""
 
 import bisect
 import functools
@@ -10,11 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files import File, Status, file_list
-from ..files.cache import Cache
-from ..files.file_list import FileList
-from ..files.finder import Selection
-from ..files.remote import Object
+from ...files import File, Status, file_list
+from ...files.file_list import FileList
+from ...files.remote import Object
 
 
 class Boundaries(NamedTuple):
@@ -197,41 +195,3 @@ def _plain_shard(
 def _shard_among(parts: Sequence[Shards], firsts: list[int], number: int) -> Shard:
     part = bisect.bisect_right(firsts, number) - 1
     return parts[part][number - firsts[part]]
-
-
-@dataclass(frozen=True)
-class Layout:
-    format: str
-    dtype: np.dtype[Any]
-    shards: Shards
-    highest_id: int | None = None
-    bos: int | None = None
-    eos: int | None = None
-    vocabulary: str | None = None  # a hash: equal where ids mean the same
-    column: str | None = None
-    cache: Cache | None = None  # for reading without a loader
-
-    @property
-    def in_place(self) -> bool:
-        """False if any shard must be decoded or fetched."""
-        return not self.is_remote and all(shard.blocks is None for shard in self.shards.unusual.values())
-
-    @property
-    def is_remote(self) -> bool:
-        return any(shard.is_remote for shard in self.shards.unusual.values())
-
-    @property
-    def block_tokens(self) -> int:
-        """The tokens that are typically made at once, or 0. A block shuffle's blocks should be no smaller."""
-        made = [(s.tokens, len(s.blocks.starts) - 1) for s in self.shards.unusual.values() if s.blocks is not None]
-        return sum(tokens for tokens, _ in made) // max(1, sum(blocks for _, blocks in made))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request(Selection):
-    """What a format is asked to open, with the user's arguments."""
-
-    cache: Cache
-    dtype: np.dtype[Any] | None = None
-    format: str | None = None
-    column: str | None = None
