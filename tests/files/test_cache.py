@@ -223,7 +223,7 @@ def test_without_a_cache_shards_in_place_still_open_and_others_say_why(source, t
 def test_processes_share_each_block_and_each_scan(source, tmp_path):
     code = """
         import sys, plast_uring as pu
-        from plast_uring.formats import scanning, tabular
+        from plast_uring.formats.tables import token_layout, token_scan
         def logged(function):
             return lambda *arguments: print("made", flush=True) or function(*arguments)
         token_scan.BLOCK_BYTES, token_scan.scan = 100, logged(token_scan.scan)
@@ -290,7 +290,7 @@ def test_closing_does_not_wait_for_blocks_that_are_not_begun(source, before_deco
 def test_a_program_that_ends_does_not_wait_for_blocks_either(source):
     code = """
         import os, sys, plast_uring as pu
-        from plast_uring.formats import scanning, tabular
+        from plast_uring.formats.tables import token_layout, token_scan
         from plast_uring.files.remote.retrying import cancelled
         token_scan.BLOCK_BYTES, make = 100, token_layout._Decoded.make
         def held(self, n):

@@ -105,7 +105,7 @@ def test_the_padding_is_what_a_loader_gives(data, packing, seq_len):
     assert found["dropped"] == sum(LENGTHS) - len({*inputs.flat, *targets.flat} - {0, -100})
     assert found["cut_documents"] == sum(len({rows_of.get(token) for token in doc}) > 1 for doc in DOCUMENTS)
     pictured = [np.unique(row[row > 0], return_counts=True)[1].tolist() for row in segments[:24]]
-    assert measures.measure(data, seq_len, 24)["packed"][packing] == pictured
+    assert measures.measure(data._source, seq_len, 24)["packed"][packing] == pictured
 
 
 def assert_shows(step, batches, sources=None):
@@ -212,7 +212,7 @@ def test_documents_by_a_separator_and_in_a_view(tmp_path, data):
     first, middle, _ = data.split(0.3, 0.5, 0.2)
     own, inspector = DOCUMENTS[first.num_documents :][: middle.num_documents], pu.Inspector(middle)
     assert [piece["ids"] for piece in inspector.tokens(0, middle.num_tokens)] == own
-    assert np.concatenate(list(documents.lengths(middle))).tolist() == list(map(len, own))
+    assert np.concatenate(list(documents.lengths(middle._source))).tolist() == list(map(len, own))
     assert_shows(
         inspector.step(1, seq_len=8, batch_size=4), run(middle, 2, 1, seq_len=8, batch_size=4)[1][1], {None: own}
     )
