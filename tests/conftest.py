@@ -3,6 +3,7 @@ import os
 
 import numpy as np
 import pytest
+import simulation
 from corpora import mixed  # noqa: F401
 from helpers import URING_PROBLEM, write_bare
 from hypothesis import HealthCheck, settings
@@ -48,6 +49,17 @@ def config(request):
     if URING_PROBLEM:
         pytest.skip(URING_PROBLEM)
     return pu.Config(backend="uring", direct=request.param == "direct")
+
+
+@pytest.fixture(scope="session")
+def simulated_library(tmp_path_factory):
+    """The io_uring engine, compiled against simulated_liburing.h."""
+    return simulation.build(tmp_path_factory.mktemp("simulation"))
+
+
+@pytest.fixture(scope="session")
+def meddled(simulated_library):
+    return simulation.Meddler(simulated_library).engine_class
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from typing import final
 
 import numpy as np
@@ -11,12 +10,7 @@ from ._mmap import MmapEngine
 @final
 class UringEngine(Engine):
     def __new__(
-        cls,
-        descriptors: Descriptors,
-        counters: NDArray[np.int64],
-        staging: NDArray[np.uint8],
-        depth: int,
-        meddle: Callable[[int], int] | None = None,
+        cls, descriptors: Descriptors, counters: NDArray[np.int64], staging: NDArray[np.uint8], depth: int
     ) -> UringEngine: ...
     @property
     def registered(self) -> bool: ...

@@ -34,7 +34,6 @@ cdef struct Read:
     int64_t staging_end  # the staging area is free up to here once this read retires
     int alignment  # of the attempt in flight
     int stalls
-    int forced_result
     bint staged
 
 
@@ -52,9 +51,6 @@ cdef class UringEngine(Engine):
     """Keeps up to `depth` reads in flight, going on into later jobs while the oldest finishes.
 
     The constructor raises OSError where the ring cannot be set up, or cannot carry out a real read.
-
-    `meddle` is for tests. It gets the length of each attempt, and returns a length to read in its place or a negative
-    errno to fail it with.
     """
 
     cdef uring.io_uring ring
@@ -71,7 +67,6 @@ cdef class UringEngine(Engine):
     cdef uint8_t[::1] staging
     cdef int64_t staging_head  # likewise, in bytes
     cdef int64_t staging_tail
-    cdef object meddle
     cdef uint8_t[::1] offered
     cdef int64_t reads_before_registering  # direct ones. 0 if there is nothing to register
     cdef readonly bint registered
@@ -81,12 +76,11 @@ cdef class UringEngine(Engine):
     cdef int64_t retry_at  # in the tally's bytes
     cdef int64_t disk_bytes  # what this thread had read from a disk when `retry_at` was set
 
-    def __cinit__(self, Descriptors descriptors, counters, uint8_t[::1] staging, int depth, meddle=None):
+    def __cinit__(self, Descriptors descriptors, counters, uint8_t[::1] staging, int depth):
         if <uintptr_t>&staging[0] % MAX_ALIGNMENT or staging.shape[0] % MAX_ALIGNMENT or staging.shape[0] < 65536:
             raise ValueError("the staging area must be whole pages, and 64 KiB or more")
         self.attach(descriptors, counters, min(MAX_READ, staging.shape[0] // 8))
         self.staging = staging
-        self.meddle = meddle
         self.mapped_from = self.retry_at = INT64_MAX
         self.set_up(max(1, depth))
         self.reads_size = READS_PER_ENTRY * self.depth
@@ -333,14 +327,8 @@ cdef class UringEngine(Engine):
         """Queue what has not arrived. There is room: at most `depth` reads are unfinished, each with one entry."""
         cdef uring.io_uring_sqe *sqe = uring.io_uring_get_sqe(&self.ring)
         cdef int64_t length = read.length - read.arrived
-        if self.meddle is not None:
-            with gil:
-                length = min(length, self.meddle(length))
         read.alignment = read.source.alignment
-        read.forced_result = min(length, 0)
-        if length < 0:
-            uring.io_uring_prep_nop(sqe)
-        elif read.alignment > 1 and self.is_registered(read):
+        if read.alignment > 1 and self.is_registered(read):
             uring.io_uring_prep_read_fixed(
                 sqe, read.source.fd, read.target + read.arrived, length, read.offset + read.arrived, 0
             )
@@ -357,7 +345,7 @@ cdef class UringEngine(Engine):
         cdef int result
         while uring.io_uring_peek_cqe(&self.ring, &cqe) == 0:
             read = &self.reads[cqe.user_data]
-            result = read.forced_result or cqe.res
+            result = cqe.res
             uring.io_uring_cqe_seen(&self.ring, cqe)
             self.in_kernel -= 1
             self.complete(read, result)

@@ -27,7 +27,6 @@ cdef extern from "uring_compat.h" nogil:
     io_uring_sqe *io_uring_get_sqe(io_uring *ring)
     void io_uring_prep_read(io_uring_sqe *sqe, int fd, void *buf, unsigned nbytes, uint64_t offset)
     void io_uring_prep_read_fixed(io_uring_sqe *sqe, int fd, void *buf, unsigned nbytes, uint64_t offset, int buf_index)
-    void io_uring_prep_nop(io_uring_sqe *sqe)
     int io_uring_submit_and_wait(io_uring *ring, unsigned wait_nr)
     int io_uring_wait_cqe(io_uring *ring, io_uring_cqe **cqe_ptr)
     int io_uring_peek_cqe(io_uring *ring, io_uring_cqe **cqe_ptr)

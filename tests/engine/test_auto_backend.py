@@ -47,11 +47,11 @@ def files_of(paths):
     return Files((str(path), (status := path.stat()).st_size, status.st_ino, status.st_mtime_ns) for path in paths)
 
 
-def auto_engine(files, retry_bytes, depth=4, meddle=None):
+def auto_engine(files, retry_bytes, depth=4, kind=None, counters=None):
     from plast_uring.engine._uring import UringEngine
 
-    descriptors, values = Descriptors(files, False, "random"), Counters().values
-    engine = UringEngine(descriptors, values, Ring(2**26, 1).staging, depth, meddle)
+    descriptors, values = Descriptors(files, False, "random"), (counters or Counters()).values
+    engine = (kind or UringEngine)(descriptors, values, Ring(2**26, 1).staging, depth)
     engine.copy_cached_with(MmapEngine(descriptors, values, "random", depth), retry_bytes)
     return engine
 
@@ -59,13 +59,14 @@ def auto_engine(files, retry_bytes, depth=4, meddle=None):
 class Rig:
     """Two cached files and an engine. Job n has rows of 1,000 + n bytes, by which the ring's reads are told apart."""
 
-    def __init__(self, folder, retry_jobs=2):
+    def __init__(self, folder, meddled=None):
         self.paths = [folder / "a.bin", folder / "b.bin"]
         self.data = np.random.default_rng(0).integers(0, 256, (2, FILE_BYTES), np.uint8)
         for path, content in zip(self.paths, self.data, strict=True):
             content.tofile(path)
         self.attempts, self.jobs, self.finished = [], [], 0
-        self.engine = auto_engine(files_of(self.paths), retry_jobs * ROWS * 1000, meddle=self._note)
+        self.counters, kind = Counters(), meddled and meddled(self._note)
+        self.engine = auto_engine(files_of(self.paths), 2 * ROWS * 1000, kind=kind, counters=self.counters)
 
     def _note(self, length):
         self.attempts.append(length)
@@ -88,6 +89,9 @@ class Rig:
             assert np.array_equal(slot, expected)
             self.finished += 1
 
+    def used_ring(self):
+        return self.counters.values[Counters.NAMES.index("submit_calls")] > 0
+
     def through_ring(self):
         return [self.attempts.count(1000 + number) for number in range(len(self.jobs))]
 
@@ -99,16 +103,24 @@ def rig(tmp_path):
     rig.engine.close()
 
 
-def test_the_choice_follows_the_data_in_both_directions_with_jobs_queued(rig):
-    make_cold(rig.paths[1])
-    rig.submit(0, 0, *[1] * 9, *[0] * 12)
-    rig.finish()
-    reads = rig.through_ring()
+@pytest.fixture
+def watched(tmp_path, meddled):
+    """A rig on the simulated ring, which notes each of its reads."""
+    rig = Rig(tmp_path, meddled)
+    yield rig
+    rig.engine.close()
+
+
+def test_the_choice_follows_the_data_in_both_directions_with_jobs_queued(watched):
+    make_cold(watched.paths[1])
+    watched.submit(0, 0, *[1] * 9, *[0] * 12)
+    watched.finish()
+    reads = watched.through_ring()
     assert reads[:11] == [0] * 2 + [ROWS] * 9 and reads[-5:] == [0] * 5
-    make_cold(rig.paths[0])  # which the engine has mapped by now
-    rig.submit(0, 0)
-    rig.finish()
-    assert rig.through_ring()[-2:] == [ROWS] * 2
+    make_cold(watched.paths[0])  # which the engine has mapped by now
+    watched.submit(0, 0)
+    watched.finish()
+    assert watched.through_ring()[-2:] == [ROWS] * 2
 
 
 def test_mappings_are_not_tried_again_while_reads_come_from_the_disk(rig):
@@ -122,11 +134,11 @@ def test_mappings_are_not_tried_again_while_reads_come_from_the_disk(rig):
     assert after.ru_majflt - before.ru_majflt < 5
 
 
-def test_the_ring_takes_over_in_the_middle_of_a_job(rig):
-    make_cold(rig.paths[1])
-    rig.submit_rows([(file, row * PAGE) for file in (0, 1) for row in range(200)], 1000)
-    rig.finish()
-    assert 100 < len(rig.attempts) <= 200
+def test_the_ring_takes_over_in_the_middle_of_a_job(watched):
+    make_cold(watched.paths[1])
+    watched.submit_rows([(file, row * PAGE) for file in (0, 1) for row in range(200)], 1000)
+    watched.finish()
+    assert 100 < len(watched.attempts) <= 200
 
 
 def test_a_rare_miss_does_not_end_the_copying(rig):
@@ -134,15 +146,15 @@ def test_a_rare_miss_does_not_end_the_copying(rig):
     cached = [(0, row * PAGE) for row in range(1000)]
     rig.submit_rows([*cached, (1, 0), *cached], 1000)
     rig.finish()
-    assert not rig.attempts
+    assert not rig.used_ring()
 
 
-def test_a_long_cold_read_is_not_faulted_in_page_by_page(rig):
-    make_cold(rig.paths[1])
+def test_a_long_cold_read_is_not_faulted_in_page_by_page(watched):
+    make_cold(watched.paths[1])
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
-    rig.submit_rows([(file, part * 2**20) for file in (0, 1) for part in range(4)], 2**20)
-    rig.finish()
-    assert rig.attempts == [2**20] * 4
+    watched.submit_rows([(file, part * 2**20) for file in (0, 1) for part in range(4)], 2**20)
+    watched.finish()
+    assert watched.attempts == [2**20] * 4
     assert resource.getrusage(resource.RUSAGE_THREAD).ru_majflt - before < 16
 
 
@@ -197,7 +209,7 @@ def test_a_truncated_file_gives_what_io_uring_gives(rig, size):
             return str(error)
 
     whole = outcome(plain)
-    assert outcome(rig.engine) == whole and not rig.attempts
+    assert outcome(rig.engine) == whole and not rig.used_ring()
     os.truncate(rig.paths[0], size)
     expected = outcome(plain)
     assert expected == whole if size > ROWS * PAGE else "truncated" in expected

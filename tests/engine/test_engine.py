@@ -20,11 +20,11 @@ def disk(tmp_path):
     return write_files(tmp_path)
 
 
-def uring_engine(files, direct, meddle=None, depth=8, counters=None, ring=1):
+def uring_engine(files, direct, kind=None, depth=8, counters=None, ring=1):
     from plast_uring.engine._uring import UringEngine
 
     values = (counters or Counters()).values
-    return UringEngine(Descriptors(files, direct, "none"), values, Ring(ring, 1).staging, depth, meddle)
+    return (kind or UringEngine)(Descriptors(files, direct, "none"), values, Ring(ring, 1).staging, depth)
 
 
 def run_jobs(engine, jobs):
@@ -67,7 +67,7 @@ def test_an_extent_outside_its_file_or_slot_is_refused(disk, config, extent):
 
 @needs_uring
 @pytest.mark.parametrize("direct", [False, True])
-def test_short_and_interrupted_reads_are_finished(disk, direct):
+def test_short_and_interrupted_reads_are_finished(disk, meddled, direct):
     files, data = disk
     for seed in range(60):
         rng = random.Random(seed)
@@ -78,19 +78,19 @@ def test_short_and_interrupted_reads_are_finished(disk, direct):
                 [length, length, -errno.EINTR, -errno.EAGAIN, -(-short // 4096) * 4096 if direct else short]
             )
 
-        engine = uring_engine(files, direct, meddle, depth=rng.choice([1, 3, 64]))
+        engine = uring_engine(files, direct, meddled(meddle), depth=rng.choice([1, 3, 64]))
         run_jobs(engine, [random_job(rng, data) for _ in range(3)])
         engine.close()
 
 
 @needs_uring
 @pytest.mark.parametrize("refusal", [-errno.EINVAL, -errno.EFAULT, 100])  # a misaligned length gives a real EINVAL
-def test_a_file_that_refuses_o_direct_is_read_buffered_and_others_are_not(disk, refusal):
+def test_a_file_that_refuses_o_direct_is_read_buffered_and_others_are_not(disk, meddled, refusal):
     files, data = disk
     if machine.direct_alignment(files.paths[3]) is None:
         pytest.skip("this filesystem has no O_DIRECT")
     answers, counters = iter([refusal]), Counters()
-    engine = uring_engine(files, True, lambda length: next(answers, length), counters=counters)
+    engine = uring_engine(files, True, meddled(lambda length: next(answers, length)), counters=counters)
     assert np.array_equal(read_range(engine, 3, 7, 5000), data[3][7:5007])
     direct_reads = counters.values[Counters.NAMES.index("direct_reads")]
     assert np.array_equal(read_range(engine, 3, 9001, 10), data[3][9001:9011])
@@ -112,9 +112,9 @@ def test_a_file_that_cannot_be_opened_with_o_direct_is_read_buffered():
 
 @needs_uring
 @pytest.mark.parametrize("code", [errno.EIO, errno.EAGAIN])  # the second, for ever
-def test_a_failed_read_names_the_file_and_spares_the_jobs_around_it(disk, code):
+def test_a_failed_read_names_the_file_and_spares_the_jobs_around_it(disk, meddled, code):
     files, data = disk
-    engine = uring_engine(files, False, lambda length: -code if length == 777 else length)
+    engine = uring_engine(files, False, meddled(lambda length: -code if length == 777 else length))
     slots = [page_aligned(4096) for _ in range(3)]
     for slot, length in zip(slots, (100, 777, 200), strict=True):
         engine.submit(np.array([[3, 1234, length, 0]]), slot)
@@ -144,9 +144,9 @@ def test_reads_are_merged_and_submitted_in_batches(disk):
 
 
 @needs_uring
-def test_the_queue_runs_on_into_later_jobs(disk):
+def test_the_queue_runs_on_into_later_jobs(disk, meddled):
     attempts = []
-    engine = uring_engine(disk[0], False, lambda length: attempts.append(length) or length, depth=64)
+    engine = uring_engine(disk[0], False, meddled(lambda length: attempts.append(length) or length), depth=64)
     for length in (10, 20, 30):
         engine.submit(np.array([(4, 5000 * i, length, length * i) for i in range(8)]), page_aligned(4096))
     engine.wait()

@@ -21,15 +21,15 @@ def run(folder, kind, first, count):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_every_batch_is_right_or_an_error_that_a_fault_explains(tmp_path):
-    """One test, because the build is a good part of its time."""
+def test_every_batch_is_right_or_an_error_that_a_fault_explains(simulated_library):
+    folder = simulated_library.parent
     for kind, seeds in (("engine", 2000), ("loader", 500)):
-        counts = run(tmp_path, kind, 0, seeds * EFFORT)
+        counts = run(folder, kind, 0, seeds * EFFORT)
         print(kind, counts)
-        if not machine.direct_alignment(tmp_path / "_uring.so"):
+        if not machine.direct_alignment(simulated_library):
             counts = {name: n for name, n in counts.items() if "DIRECT" not in name and "UNALIGNED" not in name}
         if kind == "engine":
             del counts["SIDE_BY_SIDE"]  # only a loader has several
         assert [event for event, count in counts.items() if not count] == []
-    first, second = (run(tmp_path, "engine", seed, count)["trace"] for seed, count in ((0, 30), (30, 20)))
-    assert first ^ second == run(tmp_path, "engine", 0, 50)["trace"], "a seed does not replay on its own"
+    first, second = (run(folder, "engine", seed, count)["trace"] for seed, count in ((0, 30), (30, 20)))
+    assert first ^ second == run(folder, "engine", 0, 50)["trace"], "a seed does not replay on its own"

@@ -42,6 +42,7 @@ int64_t sim_counts[SIM_EVENT_COUNT];
 int64_t sim_fatal_left; /* fatal faults that may still happen */
 int64_t sim_open_rings;
 uint64_t sim_trace; /* a hash of all that has happened */
+int (*sim_meddle)(int length); /* if set, it gives each read of a file a shorter length, or a negative errno */
 
 static uint64_t sim_seed, sim_state, sim_calls;
 
@@ -55,6 +56,7 @@ struct sim_read {
     struct io_uring_sqe sqe;
     struct stat file;
     int alignment; /* 1 without O_DIRECT */
+    int length; /* after sim_meddle */
     uint64_t number, due;
 };
 
@@ -143,6 +145,7 @@ static void sim_take(struct io_uring *ring)
             );
     }
     memset((void *)(uintptr_t)sqe->addr, SIM_RUBBISH, sqe->len);
+    read->length = sim_meddle && S_ISREG(read->file.st_mode) ? sim_meddle(sqe->len) : (int)sqe->len;
     read->number = ++ring->taken;
     read->due = ring->clock + 1 + sim_below(sim_happens(SIM_LATE) ? 1000 : 4);
     sim_counts[SIM_FULL_QUEUE] += ++ring->flying == ring->entries;
@@ -155,6 +158,12 @@ static int sim_result(const struct sim_read *flying, char *buffer)
     unsigned length = flying->sqe.len, blocks = length / flying->alignment;
     if (!S_ISREG(flying->file.st_mode)) /* the engine's probe */
         return read(fd, buffer, length);
+    if (flying->length < 0)
+        return flying->length;
+    if ((unsigned)flying->length < length) { /* with O_DIRECT left on, so the filesystem itself may refuse it */
+        int result = pread(fd, buffer, flying->length, flying->sqe.off);
+        return result < 0 ? -errno : result;
+    }
     if (sim_happens(SIM_READ_EINTR))
         return -EINTR;
     if (sim_happens(SIM_READ_EAGAIN))
@@ -293,11 +302,6 @@ static int io_uring_register_buffers(struct io_uring *ring, const struct iovec *
     ring->registered = (uintptr_t)buffers->iov_base;
     ring->registered_end = ring->registered + buffers->iov_len;
     return 0;
-}
-
-static void io_uring_prep_nop(struct io_uring_sqe *sqe)
-{
-    *sqe = (struct io_uring_sqe){.opcode = IORING_OP_NOP};
 }
 
 /* As in the kernel: once it has taken any entry it returns their number, even if the wait is then cut short, and it

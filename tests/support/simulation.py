@@ -6,6 +6,7 @@ chooses their turns, and that may take some tries. Prints, as JSON, how often ea
 
 import ast
 import collections
+import contextlib
 import ctypes
 import faulthandler
 import importlib.util
@@ -44,8 +45,8 @@ def translate(folder):
 
     tables = (node for node in ast.walk(ast.parse((ROOT / "setup.py").read_text())) if isinstance(node, ast.Dict))
     (directives,) = (ast.literal_eval(node) for node in tables if ast.unparse(node).startswith("{'language_level'"))
-    os.chdir(ROOT)
-    (extension,) = cythonize(str(SOURCE), build_dir=str(folder), compiler_directives=directives, quiet=True)
+    with contextlib.chdir(ROOT):
+        (extension,) = cythonize(str(SOURCE), build_dir=str(folder), compiler_directives=directives, quiet=True)
     return extension.sources[0]
 
 
@@ -62,13 +63,33 @@ def build(folder):
     return library
 
 
+def load(library):
+    specification = importlib.util.spec_from_file_location(MODULE, library)
+    module = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
+
+
+class Meddler:
+    """The simulated engine beside the real one, with no faults but those that a test chooses."""
+
+    def __init__(self, library):
+        importlib.import_module(MODULE)  # first, or the simulated one would take its name
+        self._module, self._library = load(library), ctypes.CDLL(library)
+
+    def engine_class(self, meddle):
+        """From now on `meddle` gets the length of each read, and gives a length to read or a negative errno."""
+        self._callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(meddle)
+        ctypes.c_void_p.in_dll(self._library, "sim_meddle").value = ctypes.cast(self._callback, ctypes.c_void_p).value
+        self._library.sim_begin(ctypes.c_uint64(0))
+        return self._module.UringEngine
+
+
 class Kernel:
     """Puts the simulated engine in the real one's place, and has the controls of simulated_liburing.h."""
 
     def __init__(self, library):
-        specification = importlib.util.spec_from_file_location(MODULE, library)
-        sys.modules[MODULE] = self.module = importlib.util.module_from_spec(specification)
-        specification.loader.exec_module(self.module)
+        sys.modules[MODULE] = self.module = load(library)
         self._library = shared = ctypes.CDLL(library)
         self._events = ctypes.c_char_p.in_dll(shared, "sim_event_names").value.decode().split()
         self._odds, self._counts = (
