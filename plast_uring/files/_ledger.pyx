@@ -1,7 +1,8 @@
 """The two steps that each entry takes under the ledger's lock, without the GIL.
 
 A thread that waited for the GIL while it held the lock would hold up all other threads and processes. Each function
-returns False, having changed nothing that matters, where the caller must look closer.
+returns False, having changed nothing that matters, where the caller must look closer. That includes any failure to
+lock, so lock.py alone decides what one means.
 """
 
 from libc.stdint cimport int64_t
@@ -36,8 +37,8 @@ cdef void unlock(int fd) noexcept nogil:
     close(fd)
 
 
-def reserve(const char *ledger, int part, int64_t size, int64_t limit):
-    """Count `size` bytes and give them to a part, if the ledger shows room."""
+def reserve(const char *ledger, int draft, int64_t size, int64_t limit):
+    """Count `size` bytes and give them to a draft, if the ledger shows room."""
     cdef int fd
     cdef int64_t used = 0
     cdef bint done = False
@@ -46,17 +47,17 @@ def reserve(const char *ledger, int part, int64_t size, int64_t limit):
         if fd >= 0:
             if pread(fd, &used, 8, 0) == 8 and 0 < used <= limit - size:
                 used += size
-                done = pwrite(fd, &used, 8, 0) == 8 and ftruncate(part, size) == 0
+                done = pwrite(fd, &used, 8, 0) == 8 and ftruncate(draft, size) == 0
             unlock(fd)
     return done
 
 
-def install(const char *ledger, const char *part, const char *path):
+def install(const char *ledger, const char *draft, const char *path):
     cdef int fd
     cdef bint done = False
     with nogil:
         fd = lock(ledger)
         if fd >= 0:
-            done = rename(part, path) == 0
+            done = rename(draft, path) == 0
             unlock(fd)
     return done

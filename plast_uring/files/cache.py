@@ -1,16 +1,18 @@
 """A folder of files that can be made again, within a limit, shared by the processes of a machine.
 
-An entry is written as `NAME.part`, whose lock says who is making it, and then renamed. The kernel frees the locks of a
-process that dies, and its part is then taken over or evicted. Nothing is pinned: a reader keeps an open file or a
-mapping, and makes an entry again if it has gone.
+An entry ends in the XXH3 of its content, and is made again if that is wrong. So it need not be synced to the disk.
+It is written as a draft, under a name that no other process uses, and then renamed. The lock of `NAME.lock` only spares
+others the same work. What a killed process leaves is evicted like an entry.
+
+Nothing is pinned: a reader keeps an open file or a mapping, and makes an entry again if it has gone.
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import re
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,15 +22,19 @@ from numpy.typing import NDArray
 
 from .._memory import mapped_file
 from ..errors import PlastError, StorageError
-from . import _ledger
+from . import _ledger, lock
 
 VERSION = 1
+CHECKSUM_BYTES = 8
 LEDGER_BYTES = 8
 _LEDGER = "ledger"  # at least the bytes in use: it is raised before a write, and set right by each eviction
-_ENTRY = re.compile(r"[0-9a-f]{32}\.[a-z]+[0-9]*(\.part)?")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.[a-z]+[0-9]*(\.lock|(\.[0-9a-f]{32})?\.part)?")
+_UNFINISHED = (".lock", ".part")  # locked while their entry is being made
+_PLAIN = ".whole"  # other libraries open these by name, so the checksum is an entry of its own
 _SLACK = 16  # an eviction frees one part in so many beyond the need, so that the folder is seldom listed
 
-Maker = Callable[[], tuple[int, Iterable[Any]]]
+Maker = Callable[[], tuple[int, Iterable[Any]]]  # gives the size of the content, and its parts
+Content = NDArray[np.uint8]
 
 
 def key(*parts: Any) -> str:
@@ -47,44 +53,37 @@ class Cache:
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
 
-    def fetch(
-        self, name: str, make: Maker, is_sound: Callable[[NDArray[np.uint8]], bool], sync: bool = False
-    ) -> NDArray[np.uint8]:
-        """A mapping of an entry. If it is missing or unsound, `make` gives its size and its parts, in one process.
+    def find(self, name: str, accept: Callable[[Content], bool] | None = None, verify: bool = True) -> Content | None:
+        """A mapping of an entry's content, unless it is missing or damaged, or `accept` turns it down.
 
-        `sync` is for an entry with no checksum, which a power cut must not leave half written.
+        Comparing the checksum reads all of the entry. `verify=False` is for one that was compared before, or whose
+        parts have checksums of their own.
         """
-        path = self.path(name)
+        if (stored := self._map(name)) is None:
+            return None
+        if name.endswith(_PLAIN):
+            content, checksum = stored, self._map(_checksum_name(name))
+        else:
+            content, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:]
+        if verify and (checksum is None or checksum.tobytes() != xxhash.xxh3_64_digest(content.data)):
+            return None
+        return content if accept is None or accept(content) else None
+
+    def fetch(
+        self, name: str, make: Maker, accept: Callable[[Content], bool] | None = None, verify: bool = True
+    ) -> Content:
+        """As `find`, but an entry that is not found is made, by one process where locks work."""
         try:
-            if (content := self._load(path)) is not None and is_sound(content):
+            if (content := self.find(name, accept, verify)) is not None:
                 return content
             if not os.path.isdir(self.folder):
                 os.makedirs(self.folder, exist_ok=True)
-            with _locked(f"{path}.part") as fd:
+            with lock.held(turn := self.path(f"{name}.lock")):
                 try:
-                    if (content := self._load(path)) is not None and is_sound(content):
-                        os.unlink(f"{path}.part")
-                        return content
-                    if os.fstat(fd).st_size:  # not always: ext4 writes a file out at once if it was truncated to 0
-                        os.ftruncate(fd, 0)
-                    size, parts = make()  # if this is interrupted, an old listing is still there for work offline
-                    if content is not None:
-                        with contextlib.suppress(FileNotFoundError):
-                            os.unlink(path)
-                    self._reserve(fd, size)
-                    with open(fd, "wb", closefd=False) as file:
-                        file.writelines(parts)
-                        if file.tell() != size:
-                            raise AssertionError(f"{name} has {file.tell()} bytes in place of {size}")
-                    if sync:
-                        os.fdatasync(fd)
-                    content = mapped_file(fd, size)
-                except BaseException:
-                    with contextlib.suppress(OSError):
-                        os.unlink(f"{path}.part")
-                    raise
-                self._install(path)
-                return content
+                    content = self.find(name, accept, verify)
+                    return self._store(name, *make()) if content is None else content
+                finally:
+                    _remove(turn)
         except PlastError:
             raise
         except OSError as error:
@@ -105,27 +104,61 @@ class Cache:
             return False
         return True
 
-    def _load(self, path: str) -> NDArray[np.uint8] | None:
+    def discard(self, name: str) -> None:
+        _remove(self.path(name))
+
+    def _map(self, name: str) -> Content | None:
         try:
-            with open(path, "rb", buffering=0) as file:
+            with open(self.path(name), "rb", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
-                self.touch(os.path.basename(path))
+                self.touch(name)
                 return mapped_file(file.fileno(), size) if size else None
         except FileNotFoundError:
             return None
 
-    def _install(self, path: str) -> None:
+    def _store(self, name: str, size: int, parts: Iterable[Any]) -> Content:
+        digest, is_plain = xxhash.xxh3_64(), name.endswith(_PLAIN)
+
+        def hashed() -> Iterator[Any]:
+            for part in parts:
+                digest.update(part)
+                yield part
+            if not is_plain:
+                yield digest.digest()
+
+        self.discard(name)  # not before `make` has returned: an old listing serves for work offline
+        stored = self._write(name, size if is_plain else size + CHECKSUM_BYTES, hashed())
+        if is_plain:
+            self._write(_checksum_name(name), CHECKSUM_BYTES, [digest.digest()])
+        return stored[:size]
+
+    def _write(self, name: str, size: int, parts: Iterable[Any]) -> Content:
+        with lock.held(draft := self.path(f"{name}.{uuid.uuid4().hex}.part")) as fd:
+            try:
+                self._reserve(fd, size)
+                with open(fd, "wb", closefd=False) as file:
+                    file.writelines(parts)
+                    if file.tell() != size:
+                        raise AssertionError(f"{name} has {file.tell()} bytes in place of {size}")
+                stored = mapped_file(fd, size)
+            except BaseException:
+                _remove(draft)
+                raise
+            self._install(draft, self.path(name))
+            return stored
+
+    def _install(self, draft: str, path: str) -> None:
         """Under the ledger's lock, or a listing could miss both names."""
-        if not _ledger.install(*map(os.fsencode, (self.path(_LEDGER), f"{path}.part", path))):
-            with contextlib.suppress(FileNotFoundError), _locked(self.path(_LEDGER)):  # a user may clear the cache
-                os.rename(f"{path}.part", path)
+        if not _ledger.install(*map(os.fsencode, (self.path(_LEDGER), draft, path))):
+            with contextlib.suppress(FileNotFoundError), lock.held(self.path(_LEDGER)):  # a user may clear the cache
+                os.rename(draft, path)
 
     def _reserve(self, fd: int, size: int) -> None:
-        """Give a part its full size, once there is room. Whoever waits here holds no room, so all get their turn."""
+        """Give a draft its full size, once there is room. Whoever waits here holds no room, so all get their turn."""
         if size + LEDGER_BYTES > self.limit:
             raise CacheError(f"cache_size is {self.limit} bytes. Raise it to {size + LEDGER_BYTES} or more.")
         while not _ledger.reserve(os.fsencode(self.path(_LEDGER)), fd, size, self.limit):
-            with _locked(self.path(_LEDGER)) as ledger:
+            with lock.held(self.path(_LEDGER)) as ledger:
                 used = int.from_bytes(os.pread(ledger, LEDGER_BYTES, 0), "little")
                 if not used or used + size > self.limit:
                     used = self._evict(size)
@@ -149,12 +182,12 @@ class Cache:
         entries, scans = [], 0
         for used_at, path, taken in sorted(found, reverse=True):
             kept = path.endswith((".scan", ".answer", ".page")) and (scans := scans + taken) <= self.limit // 2
-            entries.append((not path.endswith(".part"), kept, used_at, path, taken))
-        for finished, _, _, path, taken in sorted(entries):
-            if finished and used <= goal:
+            entries.append((kept, used_at, path, taken))
+        for _, _, path, taken in sorted(entries):
+            if used <= goal:
                 break
             with contextlib.suppress(BlockingIOError, FileNotFoundError):
-                with contextlib.nullcontext() if finished else _locked(path, wait=False):
+                with lock.held(path, wait=False) if path.endswith(_UNFINISHED) else contextlib.nullcontext():
                     os.unlink(path)
                 used -= taken
                 self.evicted_at = time.monotonic()
@@ -165,21 +198,10 @@ class CacheError(StorageError):
     """The cache cannot take an entry."""
 
 
-@contextlib.contextmanager
-def _locked(path: str, wait: bool = True) -> Iterator[int]:
-    """Lock the file of this name, which its last holder may have renamed or removed meanwhile."""
-    while True:
-        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            try:
-                current = os.path.samestat(os.fstat(fd), os.stat(path))
-            except FileNotFoundError:
-                current = False
-            if current:
-                yield fd
-                return
-        finally:
-            with contextlib.suppress(OSError):
-                fcntl.flock(fd, fcntl.LOCK_UN)  # closing would not do: a mapping or a forked child shares the lock
-            os.close(fd)
+def _checksum_name(name: str) -> str:
+    return f"{name.removesuffix(_PLAIN)}.checksum"
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import errno
+import fcntl
 import itertools
 import os
 import pickle
@@ -20,7 +22,8 @@ from plast_uring.dataset.blocks import feeder
 from plast_uring.dataset.blocks.cached import CachedBlocks
 from plast_uring.dataset.extents import ExtentMap
 from plast_uring.engine import Backend, Counters, Files, Ring
-from plast_uring.files.cache import Cache, _locked, key
+from plast_uring.files import lock
+from plast_uring.files.cache import Cache, key
 from plast_uring.files.remote import retrying
 from plast_uring.formats.tables import token_layout, token_scan
 
@@ -74,6 +77,14 @@ def scanned(monkeypatch):
     return threads
 
 
+@pytest.fixture
+def no_flock(monkeypatch):
+    def refuse(fd, operation):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+
+
 def loader(data, config=None, **options):
     options = {"seq_len": 20, "batch_size": 8, "shuffle": "full", "output": ["input_ids", "sample_ids"]} | options
     return pu.Loader(data, config=config or pu.Config(backend="mmap"), **options)
@@ -116,7 +127,7 @@ def test_the_limit_holds_and_the_batches_are_right(source, cache_dir, config, mo
 
     def watched(self, fd, size):
         reserve(self, fd, size)
-        with _locked(self.path("ledger")):
+        with lock.held(self.path("ledger")):
             peaks.append(sum(_unless_gone(os.path.getsize, Path(self.folder).iterdir())))
 
     monkeypatch.setattr(Cache, "_reserve", watched)
@@ -245,29 +256,76 @@ def test_processes_share_each_block_and_each_scan(source, tmp_path):
 def test_a_killed_process_leaves_nothing_in_the_way(cache_dir, same):
     code = """
         import sys, time
-        from plast_uring.files.cache import Cache, key
+        from plast_uring.files import lock
+from plast_uring.files.cache import Cache, key
         def parts():
             yield bytes(100)
             print(flush=True)
             time.sleep(100)
-        Cache(sys.argv[1], 1000).fetch(key(True) + ".block0", lambda: (900, parts()), len)
+        Cache(sys.argv[1], 1000).fetch(key(True) + ".block0", lambda: (892, parts()))
     """
     with subprocess.Popen(python_command(code, cache_dir), stdout=subprocess.PIPE) as child:
         child.stdout.readline()
         child.kill()
     assert used(cache_dir) == 908
-    content = Cache(str(cache_dir), 1000).fetch(key(same) + ".block0", lambda: (800, [b"x" * 800]), len)
-    assert content.tobytes() == b"x" * 800 and used(cache_dir) == 808
+    content = Cache(str(cache_dir), 1000).fetch(key(same) + ".block0", lambda: (792, [b"x" * 792]))
+    assert content.tobytes() == b"x" * 792 and used(cache_dir) == 808
 
 
 def test_what_was_used_longest_ago_goes_first(cache_dir):
     cache, names = Cache(str(cache_dir), 350), [f"{key(number)}.block0" for number in range(4)]
     for age, name in enumerate(names[:3]):
-        cache.fetch(name, lambda: (100, [bytes(100)]), len)
+        cache.fetch(name, lambda: (92, [bytes(92)]))
         os.utime(cache.path(name), (age, age))
     cache.touch(names[0])
-    cache.fetch(names[3], lambda: (100, [bytes(100)]), len)
+    cache.fetch(names[3], lambda: (92, [bytes(92)]))
     assert [os.path.exists(cache.path(name)) for name in names] == [True, False, True, True]
+
+
+@pytest.mark.parametrize("kind", ["block0", "page", "answer", "whole"])
+def test_damage_at_any_byte_of_any_kind_of_entry_is_noticed(cache_dir, kind):
+    cache, name, content = Cache(str(cache_dir), 1000), f"{key()}.{kind}", bytes(range(40))
+    cache.fetch(name, lambda: (40, [content[:7], content[7:]]))
+    for path in Path(cache.folder).glob(f"{key()}.*"):
+        stored = path.read_bytes()
+        for at in range(len(stored)):
+            for damaged in (stored[:at], stored[:at] + bytes([stored[at] ^ 1]) + stored[at + 1 :]):
+                path.write_bytes(damaged)
+                assert cache.find(name) is None
+                assert cache.fetch(name, lambda: (40, [content])).tobytes() == content == cache.find(name).tobytes()
+
+
+def test_entries_of_the_first_release_are_made_again_or_evicted(cache_dir):
+    cache = Cache(str(cache_dir), 1000)
+    os.makedirs(cache.folder)
+    for name in (f"{key(0)}.whole", f"{key(1)}.whole", f"{key(2)}.block0.part"):  # none has a checksum
+        Path(cache.path(name)).write_bytes(bytes(300))
+    assert cache.fetch(f"{key(0)}.whole", lambda: (300, [b"x" * 300])).tobytes() == b"x" * 300
+    cache.fetch(f"{key(3)}.block0", lambda: (984, [bytes(984)]))
+    assert sorted(os.listdir(cache.folder)) == [f"{key(3)}.block0", "ledger"]
+
+
+def test_without_locks_a_second_writer_cannot_touch_the_first_one_s_entry(cache_dir, no_flock):
+    cache, name, content = Cache(str(cache_dir), 2**20), f"{key()}.block0", b"x" * 2**15
+
+    def given_up():
+        yield b"y" * 2**14
+        raise KeyboardInterrupt
+
+    def disturbed():
+        yield content[: 2**14]
+        with pytest.raises(KeyboardInterrupt):
+            cache.fetch(name, lambda: (len(content), given_up()))
+        yield content[2**14 :]
+
+    assert cache.fetch(name, lambda: (len(content), disturbed())).tobytes() == content == cache.find(name).tobytes()
+
+
+def test_without_locks_blocks_and_plans_are_right(source, config, no_flock):
+    with loader(source, dataclasses.replace(config, cache_size=5000)) as batches:
+        check(batches)
+    with loader(source, seq_len=50, packing="best_fit", output=["input_ids", "segment_ids"]) as batches:
+        assert sorted(token for batch in batches for token in batch["input_ids"].flat) == list(range(8000))
 
 
 def feeder_for(layouts, config):

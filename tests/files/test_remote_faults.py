@@ -12,6 +12,7 @@ import time
 import traceback
 from pathlib import Path
 
+import foreign
 import numpy as np
 import pytest
 from helpers import contents, counting_documents, python_command, raises, write_bare, write_documents
@@ -156,10 +157,10 @@ def test_a_killed_process_leaves_nothing_in_the_way(site, tmp_path):
             assert rank.poll() is None
             time.sleep(0.01)
         rank.kill()
-    assert list(Path(pu.Config().cache_dir).rglob("*.part"))
+    assert list(Path(pu.Config().cache_dir).rglob("*.lock"))
     site.proxy.fault = lambda request: None
     assert epoch(loader_of(site, url)) == counting()
-    assert not list(Path(pu.Config().cache_dir).rglob("*.part"))
+    assert not {".lock", ".part"} & {path.suffix for path in Path(pu.Config().cache_dir).rglob("*")}
 
 
 @on()
@@ -254,6 +255,21 @@ def test_a_bucket_that_takes_no_signed_links(site, tmp_path):
 def test_a_mirror_that_ignores_ranges(site, tmp_path, cache_size):
     url, site.proxy.fault = put(site, tmp_path), lambda request: "whole"
     assert epoch(loader_of(site, url, cache_size=cache_size)) == counting()
+
+
+@pytest.mark.parametrize("write", [foreign.arrow, foreign.vortex])
+def test_a_damaged_copy_of_a_whole_file_is_fetched_again(site, tmp_path, write):
+    (tmp_path / "local").mkdir()
+    write(tmp_path / "local", [documents := foreign.documents(100, length=50)])
+    url = site.put(tmp_path / "local")
+    pu.open_dataset(url).read(0, 1)
+    (whole,) = Path(pu.Config().cache_dir).rglob("*.whole")
+    with open(whole, "r+b") as file:
+        file.seek(whole.stat().st_size // 2)
+        file.write(bytes(1000))
+    for block in Path(pu.Config().cache_dir).rglob("*.block*"):
+        block.unlink()
+    assert np.array_equal(pu.open_dataset(url).read(0, 5000), foreign.joined(documents))
 
 
 def test_a_cut_reply_goes_on_where_it_stopped(site, tmp_path, monkeypatch):

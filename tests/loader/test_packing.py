@@ -197,6 +197,15 @@ def test_a_plan_is_made_once_and_outside_the_dataset(data, tmp_path, monkeypatch
     assert sorted(os.listdir(tmp_path / "data")) == before
 
 
+def test_an_abandoned_draft_of_a_plan_is_removed_and_one_in_use_is_not(data, tmp_path):
+    (plans := tmp_path / "cache/plans").mkdir(parents=True)
+    for name in ("old", "new"):
+        (plans / f"{name}.unfinished").touch()
+    os.utime(plans / "old.unfinished", (0, 0))
+    load(data, packing="best_fit")
+    assert [path.stem for path in plans.glob("*.unfinished")] == ["new"]
+
+
 def test_a_damaged_plan_never_gives_a_wrong_row(data, tmp_path):
     expected = list(load(data, packing="best_fit"))
     (path,) = (tmp_path / "cache/plans").glob("*.v1")

@@ -1,4 +1,4 @@
-"""The blocks of many shards, numbered through, as entries of the cache. An entry ends in the XXH3 of its block."""
+"""The blocks of many shards, numbered through, as entries of the cache."""
 
 import threading
 import time
@@ -7,15 +7,13 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from ...errors import ArgumentError
-from ...files.cache import LEDGER_BYTES, Cache
+from ...files.cache import CHECKSUM_BYTES, LEDGER_BYTES, Cache
 from ...formats.layout import Blocks
 from .ranges import Decoded, Ranges
 
-_CHECKSUM_BYTES = 8
 _FRESH_S = 2.0  # for so long a block counts as still there. If it is not, reading it is only slower
 
 
@@ -31,7 +29,7 @@ class CachedBlocks:
                 self.bounds[1, first:end] = source.ends
         self.any_fetched = any(isinstance(source, Ranges) for source in sources)
         self.any_remote = any(isinstance(source, Ranges | Decoded) for source in sources)
-        self.sizes: NDArray[np.int64] = self.bounds[1] - self.bounds[0] + _CHECKSUM_BYTES
+        self.sizes: NDArray[np.int64] = self.bounds[1] - self.bounds[0] + CHECKSUM_BYTES
         self._seen_at = np.zeros(len(self.sizes))  # when each was last found in the cache; 0 until it is checked
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,26 +63,24 @@ class CachedBlocks:
             self.fetch(block, cancelled)
 
     def fetch(self, block: int, cancelled: threading.Event | None = None) -> NDArray[np.uint8]:
-        """A block's bytes. Its checksum is compared once in each process, since entries are not synced to the disk."""
+        """A block's bytes. Its checksum is compared once in each process."""
         source, number = self._source(block)
-        size = int(self.sizes[block])
+        size = int(self.sizes[block]) - CHECKSUM_BYTES
 
-        def parts(made: Iterable[NDArray[Any]]) -> Iterator[Any]:
-            digest = xxhash.xxh3_64()
-            for part in made:
+        def until_cancelled(parts: Iterable[NDArray[Any]]) -> Iterator[Any]:
+            for part in parts:
                 if cancelled is not None and cancelled.is_set():
                     raise CancelledError
-                digest.update(part.data)
                 yield part.data
-            yield digest.digest()
 
-        def is_sound(content: NDArray[np.uint8]) -> bool:
-            body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:].tobytes()
-            return len(content) == size and bool(self._seen_at[block] or xxhash.xxh3_64_digest(body.data) == checksum)
-
-        content = self.cache.fetch(f"{_stem(source)}{number}", lambda: (size, parts(source.make(number))), is_sound)
+        content = self.cache.fetch(
+            f"{_stem(source)}{number}",
+            make=lambda: (size, until_cancelled(source.make(number))),
+            accept=lambda found: len(found) == size,
+            verify=not self._seen_at[block],
+        )
         self._seen_at[block] = time.monotonic()
-        return content[:-_CHECKSUM_BYTES]
+        return content
 
     def _source(self, block: int) -> tuple[Blocks, int]:
         shard = int(np.searchsorted(self.first_blocks, block, "right")) - 1

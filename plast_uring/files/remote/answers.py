@@ -4,17 +4,12 @@ An answer stands if it is younger than this process, and than this process's las
 share one request, while a new run, or a second opening, sees what is there now.
 """
 
-import contextlib
 import json
 import os
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
 from ...errors import printable
 from .. import cache
@@ -23,7 +18,6 @@ from . import retrying
 
 VERSION = 1
 _SHARED_S = 120.0  # ranks that start together have all opened their data by then
-_CHECKSUM_BYTES = 8
 _used_at: dict[str, float] = {}
 
 
@@ -48,11 +42,8 @@ class Answers:
         name = f"{cache.key(VERSION, question)}.answer"
         found: dict[str, Any] = {}
 
-        def stands(content: NDArray[np.uint8]) -> bool:
-            text, checksum = content[:-_CHECKSUM_BYTES].tobytes(), content[-_CHECKSUM_BYTES:].tobytes()
-            if xxhash.xxh3_64_digest(text) != checksum:
-                return False
-            found.update(json.loads(text))
+        def stands(content: cache.Content) -> bool:
+            found.update(json.loads(content.tobytes()))
             return lasting or self._offline or self._is_current(name, found)
 
         def make() -> tuple[int, list[bytes]]:
@@ -68,7 +59,7 @@ class Answers:
                 retrying.has_fallback.reset(token)
             found.update(new, made=True)
             text = json.dumps({key: value for key, value in found.items() if key != "made"}).encode()
-            return len(text) + _CHECKSUM_BYTES, [text, xxhash.xxh3_64_digest(text)]
+            return len(text), [text]
 
         try:
             self._cache.fetch(name, make, stands)
@@ -87,8 +78,7 @@ class Answers:
     def discard(self) -> None:
         """They have turned out to be stale."""
         for name in list(self._names):
-            with contextlib.suppress(OSError):
-                os.unlink(self._cache.path(name))
+            self._cache.discard(name)
 
     def _is_current(self, name: str, found: dict[str, Any]) -> bool:
         if self._pid != os.getpid():  # a worker should see what its parent saw

@@ -4,14 +4,12 @@ import collections
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from ...errors import DataError, MissingError
@@ -24,7 +22,6 @@ if TYPE_CHECKING:
     from .tree import Tree
 
 PAGE_BYTES = 2**16
-_CHECKSUM_BYTES = 8
 _CHUNKS_AHEAD = 8
 
 
@@ -39,6 +36,7 @@ class Object:
         self.entry = entry
         self._witness = witness
         self._seen = None if witness else entry
+        self._whole_is_checked = False  # it may be large, so its checksum is compared once
 
     @property
     def st_size(self) -> int:
@@ -68,9 +66,10 @@ class Object:
         start, stop = wanted[:2]
         if start >= stop:
             return []
-        with contextlib.suppress(OSError), open(self.tree.cache.path(self._whole), "rb", buffering=0) as file:
-            if len(content := os.pread(file.fileno(), stop - start, start)) == stop - start:
-                return [content]
+        with contextlib.suppress(OSError):
+            if (whole := self.tree.cache.find(self._whole, self._has_size, not self._whole_is_checked)) is not None:
+                self._whole_is_checked = True
+                return [whole[start:stop].tobytes()]
         if not self.tree.ignores_range:
             try:
                 parts = self._requested(wanted)
@@ -91,25 +90,24 @@ class Object:
     def kept(self, start: int, stop: int) -> bytes:
         """These bytes, or all of a small file, become an entry of the cache."""
         first, end = (0, self.st_size) if self.st_size <= 4 * PAGE_BYTES else (start, stop)
-        fetched = []
+        fetched: list[Any] = []
 
         def make() -> tuple[int, list[Any]]:
             fetched.append(self.fetch(first, end))
-            return end - first + _CHECKSUM_BYTES, [fetched[0], xxhash.xxh3_64_digest(fetched[0])]
-
-        def is_sound(content: NDArray[np.uint8]) -> bool:
-            return xxhash.xxh3_64_digest(content[: end - first].data) == content[end - first :].tobytes()
+            return end - first, fetched
 
         try:
-            content = self.tree.cache.fetch(f"{cache.key(self.key, first, end)}.page", make, is_sound)
+            content = self.tree.cache.fetch(f"{cache.key(self.key, first, end)}.page", make)
         except CacheError:  # text can be read with no cache
             content = fetched[0] if fetched else self.fetch(first, end)
         return bytes(content[start - first : stop - first])
 
     def mapped(self) -> NDArray[np.uint8]:
         """All of a file that is not empty, by way of the cache."""
-        size = self.st_size
-        return self.tree.cache.fetch(self._whole, lambda: (size, self._all()), lambda kept: len(kept) == size, True)
+        verify = not self._whole_is_checked
+        whole = self.tree.cache.fetch(self._whole, lambda: (self.st_size, self._all()), self._has_size, verify)
+        self._whole_is_checked = True
+        return whole
 
     def local_path(self) -> str:
         self.mapped()
@@ -118,6 +116,9 @@ class Object:
     @property
     def _whole(self) -> str:
         return f"{self.key}.whole"
+
+    def _has_size(self, content: cache.Content) -> bool:
+        return len(content) == self.st_size
 
     def _all(self) -> Iterator[bytes]:
         size, done = self.st_size, 0

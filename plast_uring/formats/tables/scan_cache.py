@@ -107,7 +107,7 @@ class Scans:
             return bool(parsed)
 
         try:
-            content = store.fetch(name, make, is_sound)
+            content = store.fetch(name, make, is_sound, verify=False)  # `array` checks each table at its first use
         except CacheError as error:
             if not made:
                 with trying_to(f"write the scan of {files[0].path} to a temporary file"):

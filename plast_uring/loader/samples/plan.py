@@ -8,7 +8,9 @@ import os
 import shutil
 import struct
 import tempfile
+import time
 import uuid
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -20,6 +22,7 @@ from ...errors import DataError, trying_to
 from ...files import lock
 
 VERSION = 1
+_ABANDONED_S = 24 * 3600  # a draft that nobody has written to for so long is from a killed process
 _MAGIC = b"plast_uring plan"
 _TRAILER = struct.Struct("<16sQQQ8s")  # magic, version, rows, record bytes, XXH3 of the records
 
@@ -37,6 +40,7 @@ class PackingPlan:
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
             with lock.held(f"{self._path}.lock"):  # the other ranks wait here, and then find it made
                 if not self._load():
+                    _remove_abandoned_drafts(Path(self._path).parent)
                     self._make(source, packing, seq_len)
                     if not self._load():
                         raise self.discard()
@@ -88,3 +92,11 @@ class PackingPlan:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(unfinished)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """By age, since the lock of a process on another machine may not show here."""
+    for draft in folder.glob("*.unfinished"):
+        with contextlib.suppress(OSError):
+            if draft.stat().st_mtime < time.time() - _ABANDONED_S:
+                draft.unlink()
