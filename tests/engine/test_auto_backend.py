@@ -242,6 +242,7 @@ def test_a_replaced_file_is_an_error(rig):
 def test_a_truncated_file_is_an_error_after_another_library_took_sigbus(tmp_path):
     code = """
         import os, pathlib, signal, sys
+        sys.path.append(sys.argv[2])
         from test_auto_backend import Rig, raises
         rig = Rig(pathlib.Path(sys.argv[1]))
         rig.submit(0, 0)
@@ -251,7 +252,7 @@ def test_a_truncated_file_is_an_error_after_another_library_took_sigbus(tmp_path
         with raises(OSError, "a.bin", "truncated"):
             rig.finish()
     """
-    run_quietly(code, tmp_path)
+    run_quietly(code, tmp_path, Path(__file__).parent)
 
 
 @pytest.mark.parametrize("shuffle", [False, "full", "block"])

@@ -256,8 +256,7 @@ def test_processes_share_each_block_and_each_scan(source, tmp_path):
 def test_a_killed_process_leaves_nothing_in_the_way(cache_dir, same):
     code = """
         import sys, time
-        from plast_uring.files import lock
-from plast_uring.files.cache import Cache, key
+        from plast_uring.files.cache import Cache, key
         def parts():
             yield bytes(100)
             print(flush=True)
