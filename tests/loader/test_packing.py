@@ -175,7 +175,8 @@ def test_a_plan_is_made_once_and_outside_the_dataset(data, tmp_path, monkeypatch
     before = sorted(os.listdir(tmp_path / "data"))
     code = """
         import fcntl, os, sys, time, plast_uring as pu
-        ends, flock, arrivals = pu.documents.ends, fcntl.flock, sys.argv[2]
+        from plast_uring.dataset import documents
+        ends, flock, arrivals = documents.ends, fcntl.flock, sys.argv[2]
         def arrive(*args):
             open(f"{arrivals}/{os.getpid()}", "w").close()
             flock(*args)
@@ -184,7 +185,7 @@ def test_a_plan_is_made_once_and_outside_the_dataset(data, tmp_path, monkeypatch
             while len(os.listdir(arrivals)) < 3:
                 time.sleep(0.01)
             return ends(data)
-        fcntl.flock, pu.documents.ends = arrive, scan_once_all_have_missed_the_plan
+        fcntl.flock, documents.ends = arrive, scan_once_all_have_missed_the_plan
         pu.Loader(sys.argv[1], seq_len=8, batch_size=1, packing="best_fit", backend="mmap").batch_at(0)
     """
     (tmp_path / "arrivals").mkdir()
