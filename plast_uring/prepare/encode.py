@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import trying_to
-from ..formats.native.writer import ShardWriter
+from ..formats.native import ShardWriter
 from ..text import corpus
 from ..text.base import BadRow, Piece
 from .tasks import Result, Tools

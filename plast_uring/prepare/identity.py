@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, DataError, printable
-from ..files import File
-from ..formats.native import manifest
-from ..formats.native.manifest import Manifest
+from ..files import File, publish
+from ..formats.native import Manifest, manifest
 from ..text import corpus
 from ..text.base import TextFile
-from . import output
 
 ITERABLE = {"name": None}  # among the inputs; no two are known to be the same
 _MARKERS = ("tokenizer", "dtype", "bos", "eos")
@@ -65,7 +63,7 @@ def read(out: Path) -> Manifest:
     try:
         return manifest.read(str(out))
     except DataError:
-        raise output.exists(out, f"it has a {manifest.NAME} that this release cannot read") from None
+        raise publish.exists(out, f"it has a {manifest.NAME} that this release cannot read") from None
 
 
 def finished_difference(

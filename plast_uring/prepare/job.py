@@ -8,7 +8,6 @@ import json
 import os
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,12 @@ import xxhash
 
 from .. import arguments
 from ..errors import ArgumentError, DataError, ExistsError
-from ..files import File, paths, remote
-from ..formats.native import manifest
-from ..formats.native import reader as native
-from ..formats.native.manifest import Manifest
+from ..files import File, durable, publish, remote
+from ..formats import native
+from ..formats.native import Manifest, manifest
 from ..text import columns, corpus, finding, iterable
 from ..tokenizer import load, tokenizer_files
-from . import identity, output, report, shuffle, units, upload
+from . import identity, output, report, shuffle, units
 from .encode import Recipe, Unit
 from .journal import Journal
 from .options import Options, check_for_iterable
@@ -35,17 +33,17 @@ from .tasks import Result
 
 def run(inputs: Any, out: arguments.PathLike, options: Options) -> Summary:
     if not remote.is_remote(out):
-        return _run(inputs, Path(paths.absolute(arguments.path("out", out))), options)
+        return _run(inputs, out, options)
     if options.task:
         raise ArgumentError("the shares of a task need a folder that all of them can lock, not a URL. Copy it later.")
-    with upload.staged(out, options.storage_options, options.overwrite) as (folder, url):
+    with output.staged(out, options.storage_options, options.overwrite) as (folder, url):
         summary = _run(inputs, folder, options, url)
     return dataclasses.replace(summary, out=url, report=summary.report and f"{url}/{manifest.REPORT}")
 
 
-def _run(inputs: Any, folder: Path, options: Options, url: str | None = None) -> Summary:
+def _run(inputs: Any, out: arguments.PathLike, options: Options, url: str | None = None) -> Summary:
     started = time.perf_counter()
-    job = _Job(inputs, folder, options, url)
+    job = _Job(inputs, destination := publish.LocalDestination(out), options, url)
     with contextlib.closing(job.executor):
         content = job.run()
     results = list(job.journal.finished.values())
@@ -54,14 +52,14 @@ def _run(inputs: Any, folder: Path, options: Options, url: str | None = None) ->
     taken = (entry.get("column") for entry in job.wanted.job["inputs"] if not options.reading.text_column)
     inferred = (column for column in taken if column and not columns.same_name(column, columns.DEFAULT))
     return Summary(
-        out=str(folder),
+        out=str(destination.place),
         complete=content is not None,
         already_done=job.already_done,
         files=sum(entry != identity.ITERABLE for entry in (content or job.wanted).job["inputs"]),
         documents=sum(shard.documents for shard in shards),
         empty_documents=sum(part.empty_documents for part in counted),
         bad_rows=sum(part.bad_rows for part in counted),
-        report=str(folder / manifest.REPORT) if content and content.bad_rows else None,
+        report=str(destination.place / manifest.REPORT) if content and content.bad_rows else None,
         tokens=sum(shard.tokens for shard in shards),
         new_tokens=job.runner.new_tokens,
         reused_units=job.runner.reused,
@@ -76,12 +74,13 @@ def _run(inputs: Any, folder: Path, options: Options, url: str | None = None) ->
 class _Job:
     wanted: Manifest  # as far as it is known before the work
 
-    def __init__(self, inputs: Any, out: Path, options: Options, url: str | None) -> None:
-        self._out, self._work, self._options = out, out / native.WORK_FOLDER, options
+    def __init__(self, inputs: Any, destination: publish.LocalDestination, options: Options, url: str | None) -> None:
+        self._destination, self._options = destination, options
+        self._out, self._work = destination.place, destination.work
         places, self._rows = iterable.separate(inputs)
         if self._rows is not None:
             check_for_iterable(options)
-        found = finding.find(places, url or str(out), options.storage_options) if self._rows is None else ([], [])
+        found = finding.find(places, url or str(self._out), options.storage_options) if self._rows is None else ([], [])
         self._paths, self.passed_over = found
         self._source = tokenizer_files.locate(options.tokenizer)
         self._base: Manifest | None = None  # the dataset that is appended to
@@ -93,8 +92,8 @@ class _Job:
 
     def run(self) -> Manifest | None:
         """The dataset's manifest, or None if it waits for other shares."""
-        out, options = self._out, self._options
-        has_dataset = os.path.exists(out / manifest.NAME)
+        destination, options = self._destination, self._options
+        has_dataset = os.path.exists(self._out / manifest.NAME)
         if options.overwrite or not has_dataset:
             stored_bytes = sum(File.at(path).size for path in self._paths)
             self.executor.warm_up(1 + stored_bytes // units.unit_bytes(stored_bytes))
@@ -104,12 +103,12 @@ class _Job:
         self._tokenizer.free_encoder()  # the workers have their own
         self._describe()
         # Overwriting does not undo what this very job has completed: as another share, or as it was killed.
-        anew = options.overwrite and not options.task and not output.is_installing(out)
+        anew = options.overwrite and not options.task and not destination.is_installing()
         if has_dataset and not os.path.exists(self._work) and (content := self._finished(anew)):
             self.already_done = True  # without a write, so the folder may be read-only
             return content
-        with output.claim(out, self._share):
-            with output.turn(out):
+        with destination.claim(self._share):
+            with destination.turn():
                 if content := self._finished(anew):
                     self.already_done = True
                     return content
@@ -132,7 +131,7 @@ class _Job:
             return None
         if not os.path.exists(out / manifest.NAME):
             if not options.overwrite:
-                output.refuse_other_data(out, self._source.definition)
+                output.refuse_other_data(self._destination, self._source.definition)
             return None
         try:
             found = identity.read(out)
@@ -143,7 +142,7 @@ class _Job:
                 self._describe()
                 return None if self._files or self._rows else found
             if change := identity.finished_difference(out, found, self.wanted, self._files, options.skip):
-                raise output.exists(out, change)
+                raise publish.exists(out, change)
         except ExistsError:
             if options.overwrite:
                 return None
@@ -162,13 +161,13 @@ class _Job:
             if self._share is None:
                 journal.discard()
         elif change := identity.difference(earlier, job, journal.refused()) if earlier else "another release began it":
-            if not options.overwrite or (self._share is not None and output.has_other_shares(self._out, self._share)):
+            if not options.overwrite or (self._share is not None and self._destination.has_other_parts(self._share)):
                 raise ExistsError(
                     f"{self._out} holds the unfinished work of another job: {change}. Run that job as it was, choose "
                     "another folder, or, once it has stopped, start anew with overwrite=True (--overwrite)."
                 )
             journal.discard()
-        if earlier != job or not (self._work / output.JOB_FILE).exists():
+        if earlier != job or not (self._work / publish.JOB_FILE).exists():
             journal.begin(job)
         bos, eos, dtype = self.wanted.bos, self.wanted.eos, np.dtype(self.wanted.dtype)
         return Recipe(bos, eos, dtype, options.shard_size, options.skip, str(self._work), fingerprint)
@@ -185,7 +184,7 @@ class _Job:
             self.executor.close()
             if isinstance(error, DataError):
                 journal.refuse(os.path.basename(file.path) for file in self._files if corpus.is_blamed(file, error))
-            if self._share is None and not output.is_installing(self._out):
+            if self._share is None and not self._destination.is_installing():
                 with contextlib.suppress(OSError):
                     has_work = any(result.shards for result in journal.finished.values())
                     journal.sweep() if has_work and self._rows is None else journal.discard()
@@ -201,7 +200,7 @@ class _Job:
             self.runner.tokenize(units.spooled(self._rows, options.reading.text_column, first, plan))
         else:
             self.runner.tokenize(units.share(plan, *options.task) if options.task else plan)
-        with output.turn(self._out) if options.task else contextlib.nullcontext():
+        with self._destination.turn() if options.task else contextlib.nullcontext():
             if options.task:
                 if content := self._finished(anew=False):
                     return content
@@ -235,5 +234,6 @@ class _Job:
         base, old_report = self._base, self._out / manifest.REPORT
         if content.bad_rows:
             earlier = report.stored_lines(old_report) if base and old_report.exists() else ()
-            output.write_whole(self._work / manifest.REPORT, itertools.chain(earlier, report.lines(self._work, done)))
-        output.install(self._out, identity.appended(base, content) if base else content, self._source.definition, base)
+            durable.write_whole(self._work / manifest.REPORT, itertools.chain(earlier, report.lines(self._work, done)))
+        content = identity.appended(base, content) if base else content
+        native.install(self._destination, content, self._source.definition, base)

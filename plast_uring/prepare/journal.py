@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import trying_to
-from ..formats.native.manifest import ShardEntry
-from . import output
+from ..files import durable, publish
+from ..formats.native import ShardEntry
 from .tasks import Result
 
 VERSION = 1  # of the work folder. It must rise when the same task would give other bytes
@@ -28,7 +28,7 @@ class Journal:
 
     def job(self) -> dict[str, Any] | None:
         """What `begin` was given by the job whose work lies here. Empty if this release cannot read that."""
-        path = self._work / output.JOB_FILE
+        path = self._work / publish.JOB_FILE
         with trying_to(f"read {path}"):
             try:
                 content = json.loads(path.read_bytes())
@@ -39,13 +39,13 @@ class Journal:
                 return {}
 
     def begin(self, job: dict[str, Any]) -> None:
-        output.write_whole(self._work / output.JOB_FILE, [json.dumps({"version": VERSION, "job": job}).encode()])
-        output.sync(self._work)
+        durable.write_whole(self._work / publish.JOB_FILE, [json.dumps({"version": VERSION, "job": job}).encode()])
+        durable.sync(self._work)
 
     def discard(self) -> None:
         with trying_to(f"write to {self._work}"):
-            (self._work / output.JOB_FILE).unlink(missing_ok=True)
-        output.clear(self._work)
+            (self._work / publish.JOB_FILE).unlink(missing_ok=True)
+        publish.clear(self._work)
         self.finished.clear()
 
     def load(self, with_bad_rows: bool) -> None:
@@ -63,7 +63,7 @@ class Journal:
     def sweep(self) -> None:
         """Remove what unfinished tasks have left. No worker may be running."""
         keep = [name for result in self.finished.values() for name in (result.name + _RECORD_SUFFIX, *result.files)]
-        output.clear(self._work, [output.JOB_FILE, _REFUSED, *keep])
+        publish.clear(self._work, [publish.JOB_FILE, _REFUSED, *keep])
 
     @contextlib.contextmanager
     def recording(self) -> Iterator["Recorder"]:
@@ -75,9 +75,9 @@ class Journal:
     def record(self, result: Result) -> None:
         """The record itself is not flushed: if a power cut takes it, the task only runs again."""
         for name in result.files:
-            output.sync(self._work / name)
+            durable.sync(self._work / name)
         content = json.dumps(dataclasses.asdict(result)).encode()
-        output.write_whole(self._work / (result.name + _RECORD_SUFFIX), [content], flush=False)
+        durable.write_whole(self._work / (result.name + _RECORD_SUFFIX), [content], flush=False)
         self.finished[result.name] = result
 
     def release(self, result: Result, names: Iterable[str]) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import ArgumentError, PlastError, WorkerError
-from . import output, tasks
+from ..files.durable import sync
+from . import tasks
 from .dispatcher import Feed
 from .tasks import Result, Task
 
@@ -28,7 +29,7 @@ class _Actor:
         result = tasks.perform(task, self._tools, lambda step: None)
         try:
             for name in result.files if isinstance(result, Result) else ():
-                output.sync(os.path.join(task.folder, name))  # only the machine that wrote a file can flush it
+                sync(os.path.join(task.folder, name))  # only the machine that wrote a file can flush it
         except PlastError as error:
             return error
         return result

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from ..errors import DataError
-from ..formats.native.manifest import ShardEntry
+from ..formats.native import ShardEntry
 from ..tokenizer import encoders
 from . import shuffle
 from .dispatcher import Feed
@@ -40,14 +40,14 @@ class Runner:
     def shuffle(self, recipe: Recipe, tokenized: Sequence[Result], seed: int) -> list[ShardEntry]:
         journal = self._journal
         deals = shuffle.deals(recipe, [shard for result in tokenized for shard in result.shards], seed)
-        undealt = {f"{deal.shard.name}.bin" for deal in deals if deal.name not in journal.finished}
-        if lost := [r for r in tokenized if undealt.intersection(f"{s.name}.bin" for s in r.shards) - r.files.keys()]:
+        undealt = {name for deal in deals if deal.name not in journal.finished for name in deal.shard.files()}
+        if lost := [result for result in tokenized if undealt.intersection(_shard_files(result)) - result.files.keys()]:
             for result in lost:
                 journal.forget(result.name)
             raise DataError(f"{recipe.folder} has lost files of the shuffle. Run the job again, which remakes them.")
         list(self._run("Shuffling 1/2", deals))
         for result in tokenized:  # so that the disk holds the tokens twice at most
-            journal.release(result, [shard.name + suffix for shard in result.shards for suffix in (".bin", ".idx")])
+            journal.release(result, _shard_files(result))
         gathers = shuffle.gathers(deals, [journal.finished[deal.name] for deal in deals])
         list(self._run("Shuffling 2/2", gathers))
         return [shard for gather in gathers for shard in journal.finished[gather.name].shards]
@@ -73,3 +73,7 @@ class Runner:
                     bar.update(done + event - bar.n)
             bar.total = done
         self.reused += feed.reused
+
+
+def _shard_files(result: Result) -> list[str]:
+    return [name for shard in result.shards for name in shard.files()]

@@ -8,7 +8,6 @@ A dealt file begins with the offsets of its buckets and of its end. A bucket has
 keys, their lengths, and their tokens. All but the tokens are 64-bit integers.
 """
 
-import dataclasses
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..errors import DataError, trying_to
-from ..formats.native.manifest import ShardEntry
-from ..formats.native.writer import ShardWriter
+from ..formats.native import INDEX, TOKENS, ShardEntry, ShardWriter, megatron_index
 from . import units
 from .encode import Recipe
 from .tasks import Result, Tools
@@ -30,7 +28,6 @@ MIN_PART_BYTES = 8 * 2**20
 MAX_PART_BYTES = 512 * 2**20
 _BYTES_PER_DOCUMENT = 64  # of memory, beside its tokens
 _STEP_BYTES = 2**20
-_INDEX_HEADER_BYTES = 34
 
 
 def part_bytes(total_bytes: int) -> int:
@@ -83,9 +80,8 @@ class Deal(_Step):
     buckets: int
 
     def run(self, tools: Tools, prefix: str, report: Callable[[int], object]) -> Result:
-        tokens = np.frombuffer(self._read(".bin", self.shard.xxh3), self.recipe.dtype)
-        index = self._read(".idx", self.shard.index_xxh3)
-        lengths = np.frombuffer(index, "<i4", self.shard.documents, _INDEX_HEADER_BYTES).astype(np.int64)
+        tokens = np.frombuffer(self._read(TOKENS), self.recipe.dtype)
+        lengths = megatron_index.lengths_in(self._read(INDEX), self.shard.documents).astype(np.int64)
         starts = np.cumsum(lengths) - lengths
         key = keys(self.seed, self.first_document, len(lengths))
         order = np.argsort(key)
@@ -101,11 +97,11 @@ class Deal(_Step):
             file.write(np.array(offsets, np.int64).data)
         return Result(self.name, {name: offsets[-1]}, self.size)
 
-    def _read(self, suffix: str, checksum: str) -> bytes:
-        path = os.path.join(self.folder, self.shard.name + suffix)
+    def _read(self, suffix: str) -> bytes:
+        path = os.path.join(self.folder, name := self.shard.name + suffix)
         with trying_to(f"read {path}"), open(path, "rb") as file:
             content = file.read()
-        if xxhash.xxh3_64_hexdigest(content) != checksum:
+        if xxhash.xxh3_64_hexdigest(content) != self.shard.files()[name]:
             raise DataError(f"{path} is damaged. Remove it, and run the job again.")
         return content
 
@@ -141,7 +137,8 @@ def deals(recipe: Recipe, shards: Sequence[ShardEntry], seed: int) -> list[Deal]
     width = recipe.dtype.itemsize
     total = sum(shard.tokens * width + shard.documents * _BYTES_PER_DOCUMENT for shard in shards)
     buckets = -(-total // part_bytes(total))
-    corpus = xxhash.xxh3_128_hexdigest(str([dataclasses.astuple(shard)[1:] for shard in shards]).encode())
+    contents = [(shard.tokens, shard.documents, *shard.files().values()) for shard in shards]
+    corpus = xxhash.xxh3_128_hexdigest(str(contents).encode())
     tasks, first = [], 0
     for number, shard in enumerate(shards):
         name = f"deal-{corpus}-{seed}-{number}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..errors import PlastError, WorkerError
-from ..formats.native.manifest import ShardEntry
+from ..formats.native import ShardEntry
 from ..text import corpus
 from ..tokenizer import Tokenizer, encoders
 

@@ -10,7 +10,7 @@ from .. import formats
 from ..config import Config
 from ..errors import MissingError, StorageError
 from ..files import File, Folder, finder, paths, remote
-from ..formats.native import reader as native
+from ..formats import native
 from ..formats.tables import offline_index
 from . import tables
 

@@ -11,9 +11,8 @@ import orjson
 from .. import arguments
 from ..errors import ArgumentError, DataError, damaged
 from ..files import Folder
-from ..formats import Layout
+from ..formats import Layout, native
 from ..formats.native import manifest
-from ..formats.native import reader as native
 from .encoders import Encoder
 from .tokenizer import Tokenizer
 from .tokenizer_files import TokenizerFiles, locate

@@ -17,9 +17,8 @@ from ..dataset import Source, documents
 from ..errors import ArgumentError, DataError, StorageError, damaged
 from ..files import File, Folder, finder, parallel
 from ..files.finder import indexes
-from ..formats import Layout, Request, Shard, Shards
+from ..formats import Layout, Request, Shard, Shards, native
 from ..formats.native import manifest
-from ..formats.native import reader as native
 from ..formats.tables import token_layout, token_scan
 from ..formats.tables.record_batches import RecordBatchTable
 from ..formats.tables.table import ALL, Table, decoding
@@ -117,7 +116,9 @@ def _own_checks(request: Request, given: Tokenizer | None, limit: int | None) ->
         report.shards = 1
         columns = manifest.Columns([entry.name], [entry.tokens], [entry.documents], [entry.xxh3], [entry.index_xxh3])
         (shard,) = native.shards(folder, columns, dtype.itemsize, True)
-        _compare(folder.file(f"{entry.name}.idx"), {"xxh3_64": entry.index_xxh3}, report)
+        for name, checksum in entry.files().items():
+            if not name.endswith(native.TOKENS):  # those are compared as they are read
+                _compare(folder.file(name), {"xxh3_64": checksum}, report)
         _check_shard(layout, shard, None, limit, report)
         report.rows *= content.boundaries
 

@@ -18,7 +18,8 @@ from word_tokenizer import write_tokenizer
 
 import plast_uring as pu
 from plast_uring.cli import main
-from plast_uring.prepare import dispatcher, output, shuffle, tasks, units
+from plast_uring.files import durable, publish
+from plast_uring.prepare import dispatcher, shuffle, tasks, units
 from plast_uring.text import corpus
 
 # Ends the process, with no clean-up, before its N-th rename. Every step that counts is one.
@@ -81,6 +82,21 @@ class TestResume:
             seen = now
         pretokenize(mixed.folder, out, **options)
         assert contents(out) == mixed.bytes and seen < inodes(out)
+
+    @pytest.mark.parametrize("renames", [4, 5, 6])
+    def test_the_moves_that_release_0_1_has_begun_are_completed(self, tmp_path, renames):
+        old, new = write_jsonl(tmp_path / "old.jsonl", ["a", None, "b"]), write_jsonl(tmp_path / "new.jsonl", ["c"])
+        pretokenize(old, out := tmp_path / "out", shard_size=4, on_error="skip")
+        before = {path: path.read_bytes() for path in out.iterdir()}
+        assert kill(new, out, renames, overwrite=True)
+        moves = json.loads((path := out / ".unfinished/moves.json").read_text())["moves"]
+        del moves["manifest.json"]
+        path.write_text(json.dumps({"replaces": True, "moves": moves}))
+        for path, content in before.items() if renames == 4 else ():  # as before its first removal
+            path.write_bytes(content)
+        pretokenize(new, out)
+        pretokenize(new, tmp_path / "clean")
+        assert contents(out) == contents(tmp_path / "clean")
 
     def test_damaged_work_is_done_again(self, tmp_path, mixed):
         assert kill(mixed.folder, tmp_path, 6)
@@ -146,7 +162,7 @@ class TestResume:
         assert remedy == "skip" or contents(tmp_path / "out") == mixed.bytes
 
     def test_data_is_flushed_before_anything_names_it(self, tmp_path, mixed, monkeypatch):
-        flushed, fsync, write_whole = set(), os.fsync, output.write_whole
+        flushed, fsync, write_whole = set(), os.fsync, durable.write_whole
 
         def checked(path, parts, **options):
             if path.suffix == ".done":
@@ -154,7 +170,7 @@ class TestResume:
             write_whole(path, parts, **options)
 
         monkeypatch.setattr(os, "fsync", lambda file: (fsync(file), flushed.add(os.fstat(file).st_ino)))
-        monkeypatch.setattr(output, "write_whole", checked)
+        monkeypatch.setattr(durable, "write_whole", checked)
         pretokenize(mixed.folder, tmp_path)
         assert {path.stat().st_ino for path in (tmp_path, *tmp_path.iterdir())} <= flushed
 
@@ -235,7 +251,7 @@ class TestShares:
             pu.open_dataset(tmp_path)
         with raises(FileExistsError, "another eos"):
             pretokenize(mixed.folder, tmp_path, task="0/2", eos=None)
-        with output.claim(tmp_path, 1):
+        with publish.LocalDestination(tmp_path).claim(1):
             for options in ({}, {"task": "1/2"}, {"task": "0/2", "eos": None, "overwrite": True}):
                 with raises(FileExistsError, "another job"):
                     pretokenize(mixed.folder, tmp_path, **options)

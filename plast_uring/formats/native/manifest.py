@@ -16,17 +16,25 @@ REPORT = "bad_rows.jsonl"
 FORMAT = "plast_uring"
 VERSION = 1
 MAX_ID = {"uint16": 2**16 - 1, "uint32": 2**31 - 1}  # Megatron reads the wide form as signed
+TOKENS, INDEX = ".bin", ".idx"
+# The one list of a shard's files: each suffix, with the field of `ShardEntry` that has the file's checksum.
+SHARD_FILES = {TOKENS: "xxh3", INDEX: "index_xxh3"}
 CHECKSUM = "manifest_xxh3"
 _MAX_COUNT = 2**58  # of tokens or documents, so that their bytes fit 64 bits
 
 
 @dataclass(frozen=True)
 class ShardEntry:
-    name: str  # without .bin or .idx
+    name: str  # without a suffix
     tokens: int
     documents: int
-    xxh3: str  # of the .bin
+    xxh3: str
     index_xxh3: str
+
+    def files(self) -> dict[str, str]:
+        """The name of each of its files, with its checksum. It lacks a file whose checksum is None."""
+        checksums = {self.name + suffix: getattr(self, key) for suffix, key in SHARD_FILES.items()}
+        return {name: checksum for name, checksum in checksums.items() if checksum is not None}
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Manifest:
 
     def files(self) -> list[str]:
         """The names of all that belongs to the dataset, apart from the manifest."""
-        names = [shard.name + suffix for shard in self.shards for suffix in (".bin", ".idx")]
+        names = [name for shard in self.shards for name in shard.files()]
         names += [REPORT] if self.bad_rows else []
         return names + ([self.tokenizer["file"]] if self.tokenizer["file"] else [])
 

@@ -27,6 +27,10 @@ def _header(documents: int, width: int) -> bytes:
     return _HEADER.pack(MAGIC, 1, _CODE_BY_WIDTH[width], documents, documents + 1)
 
 
+def lengths_in(content: bytes, documents: int) -> NDArray[np.int32]:
+    return np.frombuffer(content, "<i4", documents, _HEADER.size)
+
+
 def encode(lengths: NDArray[Any], width: int) -> Iterator[bytes]:
     """The file's content, in parts of bounded size."""
     yield _header(len(lengths), width)

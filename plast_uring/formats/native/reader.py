@@ -1,6 +1,5 @@
-"""Our format: `NAME.bin` and `NAME.idx` for each shard, and a manifest that is written last."""
+"""Recognising our format, and saying where its tokens and documents lie."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,28 +8,19 @@ from numpy.typing import NDArray
 from ...errors import ArgumentError, DataError
 from ...files import Folder, file_list, finder
 from ...files.file_list import FileList
+from ...files.publish import WORK_FOLDER
 from ..layout import Layout, Request, Shards
 from . import manifest, megatron_index
+from .folder import shard_name
+from .manifest import INDEX, TOKENS
 
 NAME = manifest.FORMAT
 RANK = 0
 SUFFIXES = ()
-WORK_FOLDER = ".unfinished"  # exists from the start of a job until its manifest is in place
-TOKENIZER_FILE = "tokenizer.json"
-_SHARD_FILE = re.compile(r"shard_[0-9]{5,}\.(bin|idx)")
-
-
-def shard_name(number: int) -> str:
-    return f"shard_{number:05d}"
-
-
-def is_own_file(name: str) -> bool:
-    """Whether a job writes a file of this name."""
-    return name in (manifest.NAME, manifest.REPORT, TOKENIZER_FILE) or _SHARD_FILE.fullmatch(name) is not None
 
 
 def recognises(request: Request) -> bool:
-    return any(map(request.has, (manifest.NAME, WORK_FOLDER, f"{shard_name(0)}.idx")))
+    return any(map(request.has, (manifest.NAME, WORK_FOLDER, shard_name(0) + INDEX)))
 
 
 def describe(request: Request) -> Layout:
@@ -52,8 +42,8 @@ def describe(request: Request) -> Layout:
 
 def shards(folder: Folder, columns: manifest.Columns, width: int, with_documents: bool) -> Shards:
     tokens, counts = np.array(columns.tokens, np.int64), np.array(columns.documents, np.int64)
-    data = _sized(folder.paths_of([f"{name}.bin" for name in columns.names]), tokens * width)
-    files = _sized(folder.paths_of([f"{name}.idx" for name in columns.names]), megatron_index.size(counts))
+    data = _sized(folder.paths_of([name + TOKENS for name in columns.names]), tokens * width)
+    files = _sized(folder.paths_of([name + INDEX for name in columns.names]), megatron_index.size(counts))
     return Shards.plain(
         data, tokens, 0, _Indexes(files, counts, tokens, width) if with_documents else None, columns.xxh3
     )

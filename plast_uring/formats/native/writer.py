@@ -1,30 +1,51 @@
 """Writing documents into shards."""
 
 import contextlib
+import io
 import os
+import tempfile
+from collections.abc import Iterable
 from typing import Any, BinaryIO, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ..._memory import mapped_file
 from ...errors import storage_error, trying_to
 from . import megatron_index
-from .manifest import ShardEntry
+from .manifest import INDEX, SHARD_FILES, TOKENS, ShardEntry
+
+
+class _ShardFile:
+    def __init__(self, path: str) -> None:
+        self.digest = xxhash.xxh3_64()
+        with trying_to(f"write {path}"):
+            self.file = open(path, "wb")  # noqa: SIM115
+
+    def write(self, content: bytes | memoryview) -> None:
+        self.digest.update(content)
+        try:
+            self.file.write(content)
+        except OSError as error:
+            raise storage_error(error.errno, f"write {self.file.name}", str(error)) from error
 
 
 class ShardWriter:
-    """Writes `PREFIX_0`, `PREFIX_1`, ... A shard ends before the document that would take it past `shard_size`."""
+    """Writes `PREFIX_0`, `PREFIX_1`, ... A shard ends before the document that would take it past `shard_size`.
 
-    def __init__(self, folder: str, prefix: str, dtype: np.dtype[Any], shard_size: int) -> None:
+    Without that, all goes into one shard. It may hold a whole corpus, so the documents' lengths wait on disk.
+    """
+
+    def __init__(self, folder: str, prefix: str, dtype: np.dtype[Any], shard_size: int | None = None) -> None:
         self._folder = folder
         self._prefix = prefix
         self._width = dtype.itemsize
-        self._max_tokens = shard_size // dtype.itemsize
+        self._max_tokens = (2**62 if shard_size is None else shard_size) // dtype.itemsize
         self._entries: list[ShardEntry] = []
-        self._file: BinaryIO | None = None
-        self._digest = xxhash.xxh3_64()
-        self._lengths: list[NDArray[np.int32]] = []
+        self._sizes: dict[str, int] = {}
+        self._files: dict[str, _ShardFile] = {}  # of the open shard, by suffix
+        self._lengths: BinaryIO = tempfile.TemporaryFile(dir=folder) if shard_size is None else io.BytesIO()  # noqa: SIM115
         self._tokens = 0
 
     def __enter__(self) -> Self:
@@ -32,15 +53,15 @@ class ShardWriter:
 
     def __exit__(self, *exception: object) -> None:
         """Closes a shard that an error has left open. Only `finish` completes one."""
-        if self._file is not None:
+        for file in (self._lengths, *(own.file for own in self._files.values())):
             with contextlib.suppress(OSError):
-                self._file.close()
+                file.close()
 
     def add(self, tokens: NDArray[Any], lengths: NDArray[np.int64]) -> None:
         """Append documents, whose tokens lie back to back."""
         while len(lengths):
             if self._tokens + len(tokens) <= self._max_tokens:
-                self._write(tokens, lengths)
+                self.write([tokens], lengths)
                 return
             ends = np.cumsum(lengths)
             fitting = int(np.searchsorted(ends, self._max_tokens - self._tokens, "right"))
@@ -48,8 +69,16 @@ class ShardWriter:
                 self._end_shard()
                 continue
             count = max(1, fitting)  # a document that is too long gets a shard to itself
-            self._write(tokens[: ends[count - 1]], lengths[:count])
+            self.write([tokens[: ends[count - 1]]], lengths[:count])
             tokens, lengths = tokens[ends[count - 1] :], lengths[count:]
+
+    def write(self, parts: Iterable[NDArray[Any]], lengths: NDArray[np.int64]) -> None:
+        """Append documents to the open shard, whatever its size. Their tokens may come in any parts."""
+        file = self._file(TOKENS)
+        for tokens in parts:
+            file.write(tokens.data)
+            self._tokens += len(tokens)
+        self._lengths.write(lengths.astype(np.int32).data)
 
     def finish(self) -> list[ShardEntry]:
         self._end_shard()
@@ -57,39 +86,33 @@ class ShardWriter:
 
     def sizes(self) -> dict[str, int]:
         """The names of the completed shards' files, with their bytes."""
-        bins = {f"{entry.name}.bin": entry.tokens * self._width for entry in self._entries}
-        return bins | {f"{entry.name}.idx": megatron_index.size(entry.documents) for entry in self._entries}
+        return self._sizes
 
     @property
     def _name(self) -> str:
         return f"{self._prefix}_{len(self._entries)}"
 
-    def _path(self, suffix: str) -> str:
-        return os.path.join(self._folder, self._name + suffix)
-
-    def _write(self, tokens: NDArray[Any], lengths: NDArray[np.int64]) -> None:
-        self._digest.update(tokens.data)
-        try:
-            if self._file is None:
-                self._file = open(self._path(".bin"), "wb")  # noqa: SIM115
-            self._file.write(tokens.data)
-        except OSError as error:
-            raise storage_error(error.errno, f"write {self._path('.bin')}", str(error)) from error
-        self._lengths.append(lengths.astype(np.int32))
-        self._tokens += len(tokens)
+    def _file(self, suffix: str) -> _ShardFile:
+        if suffix not in self._files:
+            self._files[suffix] = _ShardFile(os.path.join(self._folder, self._name + suffix))
+        return self._files[suffix]
 
     def _end_shard(self) -> None:
-        if self._file is None:
+        if not self._files:
             return
-        with trying_to(f"write {self._file.name}"):
-            self._file.close()
-        lengths = np.concatenate(self._lengths)
-        index_digest = xxhash.xxh3_64()
-        path = self._path(".idx")
-        with trying_to(f"write {path}"), open(path, "wb") as index:
-            for part in megatron_index.encode(lengths, self._width):
-                index.write(part)
-                index_digest.update(part)
-        digests = self._digest.hexdigest(), index_digest.hexdigest()
-        self._entries.append(ShardEntry(self._name, self._tokens, len(lengths), *digests))
-        self._file, self._digest, self._lengths, self._tokens = None, xxhash.xxh3_64(), [], 0
+        lengths = self._all_lengths()
+        for part in megatron_index.encode(lengths, self._width):
+            self._file(INDEX).write(part)
+        for suffix, own in self._files.items():
+            with trying_to(f"write {own.file.name}"), own.file:
+                self._sizes[self._name + suffix] = own.file.tell()
+        checksums = {SHARD_FILES[suffix]: own.digest.hexdigest() for suffix, own in self._files.items()}
+        self._entries.append(ShardEntry(self._name, self._tokens, len(lengths), **checksums))
+        self._files, self._tokens = {}, 0
+        self._lengths.truncate(self._lengths.seek(0))
+
+    def _all_lengths(self) -> NDArray[np.int32]:
+        if isinstance(self._lengths, io.BytesIO):
+            return np.frombuffer(self._lengths.getvalue(), np.int32)
+        self._lengths.flush()
+        return mapped_file(self._lengths.fileno(), self._lengths.tell()).view(np.int32)

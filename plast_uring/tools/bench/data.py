@@ -5,15 +5,16 @@ import os
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 
 from ...errors import DataError, trying_to
-from ...formats.native import manifest
-from ...formats.native.writer import ShardWriter
-from ...prepare import output
+from ...files import publish
+from ...files.durable import sync
+from ...formats import native
 from ...text import corpus, finding, opening
 from ...tokenizer import load
 
@@ -63,7 +64,7 @@ def write_corpus(path: Path, texts: Sequence[str]) -> None:
         else:
             with (opening.zstd_module().open if path.suffix == ".zst" else open)(path, "wb") as file:
                 file.writelines(orjson.dumps({"text": text}, option=orjson.OPT_APPEND_NEWLINE) for text in texts)
-    output.sync(path)
+    sync(path)
 
 
 def write_shards(folder: Path, texts: Sequence[str], size: int) -> None:
@@ -73,22 +74,26 @@ def write_shards(folder: Path, texts: Sequence[str], size: int) -> None:
     tokens, _ = bytes_tokenizer.documents(list(texts), dtype)
     shard_tokens = size // SHARDS // dtype.itemsize
     tokens = np.resize(tokens, min(shard_tokens, 2**24))
-    with output.claim(folder) as work:
-        writer = ShardWriter(str(work), "bench", dtype, shard_tokens * dtype.itemsize)
-        for _, start in itertools.product(range(SHARDS), range(0, shard_tokens, len(tokens))):
-            document = tokens[: shard_tokens - start]
-            writer.add(document, np.array([len(document)]))
-        shards = writer.finish()
-        for path in work.iterdir():
-            output.sync(path)
-        output.install(folder, manifest.Manifest("uint16", 256, None, 256, bytes_tokenizer.record, {}, 0, shards), None)
+    starts = itertools.product(range(SHARDS), range(0, shard_tokens, len(tokens)))
+    documents = (tokens[: shard_tokens - start] for _, start in starts)
+    _write(folder, ((one, np.array([len(one)])) for one in documents), shard_tokens, bytes_tokenizer.record, 256)
 
 
-def write_documents(folder: Path, tokens: NDArray[np.uint16], lengths: NDArray[np.int64], shards: int) -> None:
+def write_documents(
+    folder: Path, tokens: NDArray[np.uint16], lengths: NDArray[np.int64], shards: int, highest_id: int = 256
+) -> None:
     """A dataset in our format whose shards all hold these documents."""
-    with output.claim(folder) as work:
-        writer = ShardWriter(str(work), "bench", tokens.dtype, tokens.nbytes)
-        for _ in range(shards):
+    _write(folder, [(tokens, lengths)] * shards, len(tokens), {"file": None, "vocabulary_sha256": ""}, highest_id)
+
+
+def _write(
+    folder: Path, documents: Iterable[tuple[Any, Any]], shard_tokens: int, record: dict[str, Any], highest_id: int
+) -> None:
+    out, dtype = publish.LocalDestination(folder), np.dtype("uint16")
+    with out.claim() as work, native.ShardWriter(str(work), "bench", dtype, shard_tokens * dtype.itemsize) as writer:
+        for tokens, lengths in documents:
             writer.add(tokens, lengths)
-        record = {"file": None, "vocabulary_sha256": ""}
-        output.install(folder, manifest.Manifest("uint16", 256, None, 256, record, {}, 0, writer.finish()), None)
+        content = native.Manifest(dtype.name, highest_id, None, 256, record, {}, 0, writer.finish())
+        for name in writer.sizes():
+            sync(work / name)
+        native.install(out, content, None)

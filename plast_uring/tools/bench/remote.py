@@ -16,10 +16,7 @@ import numpy as np
 
 from ...config import Config
 from ...errors import WorkerError
-from ...formats.native.manifest import Manifest
-from ...formats.native.writer import ShardWriter
 from ...loader import Loader
-from ...prepare import output
 from . import data, s3_server
 from .measure import Comparison, Results, medians
 from .proxy import Proxy
@@ -110,12 +107,7 @@ def listings(folder: Path, processes: int, with_peer: bool) -> Results:
 def _write_noise(folder: Path, size: int, shards: int) -> None:
     """Ids that do not compress. SeaweedFS would gzip others, and unpack MiBs for each range that it is asked for."""
     tokens = np.random.default_rng(0).integers(2**16, size=size // shards // 2, dtype=np.uint16)
-    with output.claim(folder) as work:
-        writer = ShardWriter(str(work), "bench", tokens.dtype, tokens.nbytes)
-        for _ in range(shards):
-            writer.add(tokens, np.array([len(tokens)]))
-        record = {"file": None, "vocabulary_sha256": ""}
-        output.install(folder, Manifest("uint16", 2**16 - 1, None, 0, record, {}, 0, writer.finish()), None)
+    data.write_documents(folder, tokens, np.array([len(tokens)]), shards, highest_id=2**16 - 1)
 
 
 def _upload(folder: Path, port: int) -> str:

@@ -18,8 +18,8 @@ import numpy as np
 import xxhash
 
 from ...engine.backend import uring_problem
+from ...formats import native
 from ...formats.native import manifest, megatron_index
-from ...formats.native import reader as native
 from .job import BATCH_SIZE, RING_BYTES, SEQ_LEN, loader_for
 from .measure import Comparison, Results, medians
 

@@ -2,7 +2,7 @@
 
 A format is a module here, listed in `job.FORMATS`. It has:
 
-- `NAME`, `DTYPES` (the narrowest first, each with its highest id) and `FILES`, a pattern for the names it writes.
+- `NAME`, `DTYPES` (the narrowest first, each with its highest id) and `writes(name)`: whether a file could be its own.
 - `MAX_DOCUMENT`: the most tokens in a document; and `WINDOW`, the length into which data without documents is cut.
 - `write(draft, runs, plan)`, which writes one shard to `draft` and returns what `finish` needs to know of it.
 - `finish(work, shards, plan)`, which gives each draft's name with its final name, in the order to install them.

@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,9 @@ import numpy as np
 from ... import arguments, formats, progress
 from ...dataset import Source, documents
 from ...errors import ArgumentError, trying_to
-from ...files import paths, remote
-from ...prepare import output
+from ...files import durable, publish, remote
 from ...tokenizer import load, of_dataset
-from . import folder, to_llmc, to_native, to_parquet, to_plast, upload
+from . import folder, to_llmc, to_native, to_parquet, to_plast
 from .reading import STEP, Plan, SourcePass
 
 FORMATS: dict[str, Any] = {module.NAME: module for module in (to_native, to_plast, to_llmc, to_parquet)}
@@ -48,22 +46,16 @@ def convert(
     shard_bytes = arguments.MAX_INT if shard_size is None else arguments.size("shard_size", shard_size, 4)
     known = of_dataset(dataset.layout, None if tokenizer is None else load(tokenizer))
     definition = known.definition if known and module is to_native else None
-    patterns = [other.FILES for other in FORMATS.values()]
-    if remote.is_remote(out):
-        destination = upload.Destination(out, storage_options, dataset)
-        old = destination.replaced(patterns, definition, overwrite)
-        with destination.scratch() as scratch:
-            summary = convert(dataset, scratch, to, out_dtype=out_dtype, shard_size=shard_size, tokenizer=tokenizer)
-            destination.install(scratch, summary.files, old)
-        return replace(summary, out=destination.url)
-    place = Path(paths.absolute(arguments.path("out", out)))
-    folder.refuse_source(place, dataset)
-    with output.claim(place) as work:
-        folder.replaced(place, patterns, definition, overwrite)
+    destination = publish.destination(out, storage_options)
+    place, writers = str(destination.place), [other.writes for other in FORMATS.values()]
+    for path in filter(destination.holds, dataset.layout.shards.files.paths):
+        raise ArgumentError(f"{place} holds the source ({path}). Choose another folder for the output.")
+    with destination.claim() as work:
+        folder.replaced(destination, writers, definition, overwrite)
         plan = Plan(dataset, np.dtype("uint8"), known)
         plan.dtype = _dtype(plan, module, out_dtype)
         plan.shard_tokens = shard_bytes // plan.dtype.itemsize
-        output.clear(work, keep=[output.JOB_FILE])
+        publish.clear(work, keep=[publish.JOB_FILE])
         try:
             with progress.bar("Converting", dataset.num_tokens) as bar, trying_to(f"write to {place}"):
                 source = SourcePass(plan, module.DTYPES[plan.dtype.name], bar.update)
@@ -71,13 +63,16 @@ def convert(
                 by_shard = itertools.groupby(runs, lambda run: run.shard)
                 shards = [module.write(work / f"draft-{number}", own, plan) for number, own in by_shard]
                 names = module.finish(work, shards, plan)
-            folder.install(place, names, folder.replaced(place, patterns, definition, overwrite))
+            for draft in names:
+                durable.sync(work / draft)
+            destination.install(names, folder.replaced(destination, writers, definition, overwrite))
         finally:
             with contextlib.suppress(OSError):
-                output.clear(work, keep=[output.JOB_FILE])
+                if not destination.is_installing():
+                    publish.clear(work, keep=[publish.JOB_FILE])
     count = source.documents if documents.are_known(dataset) else None
     files = list(names.values())
-    return Summary(str(place), to, plan.dtype.name, dataset.num_tokens, count, len(shards), files, _notes(plan, module))
+    return Summary(place, to, plan.dtype.name, dataset.num_tokens, count, len(shards), files, _notes(plan, module))
 
 
 def _dtype(plan: Plan, module: Any, wanted: str | None) -> np.dtype[Any]:

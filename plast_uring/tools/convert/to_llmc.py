@@ -10,7 +10,7 @@ from .reading import Plan, Run
 
 NAME = llmc.NAME
 DTYPES = {"uint16": 2**16 - 1, "uint32": 2**32 - 1}
-FILES = re.compile(r"data_[0-9]{6,}\.bin")
+writes = re.compile(r"data_[0-9]{6,}\.bin").fullmatch
 MAX_DOCUMENT = WINDOW = MAX_SHARD = 2**31 - 1  # the header counts tokens in an int32
 
 

@@ -18,7 +18,7 @@ from .reading import Plan, Run
 
 NAME = parquet.NAME
 DTYPES = {"int32": 2**31 - 1}
-FILES = re.compile(r"data-[0-9]{5,}-of-[0-9]{5,}\.parquet")
+writes = re.compile(r"data-[0-9]{5,}-of-[0-9]{5,}\.parquet").fullmatch
 MAX_DOCUMENT = 2**28  # a row must be whole in memory
 WINDOW = 8192
 COLUMN = "input_ids"

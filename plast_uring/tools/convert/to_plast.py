@@ -9,7 +9,7 @@ from .reading import Plan, Run
 
 NAME = plast.NAME
 DTYPES = {"uint32": 2**32 - 1}
-FILES = re.compile(r"pretokenized_shard_[0-9]+\.bin")
+writes = re.compile(r"pretokenized_shard_[0-9]+\.bin").fullmatch
 MAX_DOCUMENT = 2**62
 WINDOW = 2**40
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ExistsError, trying_to
-from ...prepare.output import write_whole
+from ...files.durable import write_whole
 from . import plots, wording
 
 ROWS = 24  # in the picture of a packing
