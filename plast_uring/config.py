@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable
 from typing import Any
 
-from . import arguments
+from . import arguments, charsets
 from .errors import ArgumentError, trying_to
 
 DEFAULT_RING_BYTES = 64 * 2**20
@@ -147,7 +147,7 @@ def _read_file(path: str) -> dict[str, Any]:
     with trying_to(f"read the config file {path}"), open(path, "rb") as file:
         content = file.read()
     try:
-        table = tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        table = tomllib.loads(charsets.decode(content))
     except ValueError as error:
         raise ArgumentError(f'{path} is not valid TOML: {error}. A line looks like: backend = "mmap"') from None
     for name, value in table.items():

@@ -18,7 +18,8 @@ from ..errors import ArgumentError, DataError, ExistsError
 from ..files import File, durable, publish, remote
 from ..formats import native
 from ..formats.native import Manifest, manifest
-from ..text import columns, corpus, finding, iterable
+from ..formats.tables import columns
+from ..text import corpus, finding, iterable
 from ..tokenizer import load, tokenizer_files
 from . import identity, output, report, shuffle, units
 from .encode import Recipe, Unit
@@ -50,7 +51,7 @@ def _run(inputs: Any, out: arguments.PathLike, options: Options, url: str | None
     shards = content.shards if content else [shard for result in results for shard in result.shards]
     counted: Sequence[Manifest | Result] = [content] if content else results
     taken = (entry.get("column") for entry in job.wanted.job["inputs"] if not options.reading.text_column)
-    inferred = (column for column in taken if column and not columns.same_name(column, columns.DEFAULT))
+    inferred = (column for column in taken if column and not columns.same_name(column, columns.TEXT))
     return Summary(
         out=str(destination.place),
         complete=content is not None,

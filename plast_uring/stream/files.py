@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ..errors import DataError, trying_to
 from ..files import File
-from ..text import base, corpus, jsonl, opening, parquet, plain
+from ..text import base, corpus, jsonl, lines, opening, parquet, plain
 from ..text.base import Piece, TextBatch, TextFile
 from .dealing import Turns
 
@@ -100,10 +100,9 @@ class Files:
                     cuts.append(0)
                     sizes.append(0)
                 cuts[-1] = group.first_row + group.rows
-                sizes[-1] += group.text_bytes
+                sizes[-1] += group.size
         elif file.seekable and (file.format == jsonl.NAME or (file.format, file.dialect) == (plain.NAME, ("line",))):
-            count = max(1, -(-file.size // PIECE_BYTES))
-            cuts = [file.size * i // count for i in range(count + 1)]
+            cuts = lines.cuts(file, PIECE_BYTES)
             sizes = [max(1, stop - start) for start, stop in itertools.pairwise(cuts)]
         return Opened(file, np.array(cuts, np.int64), np.array(sizes, np.int64), footer)
 
@@ -147,8 +146,8 @@ def windows(opened: Opened, number: int, on_bad_rows: Callable[[TextBatch], None
 
 def _batches(opened: Opened, piece: Piece) -> Generator[TextBatch, None, None]:
     if opened.footer is None:
-        with contextlib.closing(corpus.PieceReader()) as cursor:
-            yield from cursor.read(piece)
+        with contextlib.closing(corpus.PieceReader()) as reader:
+            yield from reader.read(piece)
     else:
         with trying_to(f"read {piece.file.path}"):
-            yield from opened.footer.batches(piece.start, piece.stop)
+            yield from (lazy.parse() for lazy in opened.footer.read(piece.start, piece.stop, eager=True))

@@ -3,18 +3,20 @@
 A reader is a module with `NAME`, `examine`, `pieces` and `lazy_batches`, and a line in `corpus.py`:
 
 - `examine(file, stream, column)` completes the `TextFile`.
-- `pieces(file, piece_bytes)` cuts it, or gives None where the places to cut show only as it is read.
+- `pieces(file, piece_bytes)` cuts it. It is absent, or gives None, where the places to cut show only as it is read.
 - `lazy_batches(piece)` yields the batches from `piece.entry` on. It may run past `piece.stop`.
 """
 
-import codecs
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .. import charsets
+
 BATCH_BYTES = 2**20  # of text that is encoded at once. With less, the code around the tokenizer shows in the profile
 MAX_DOCUMENT_BYTES = 128 * 2**20
 END = 2**62  # a place past the end of any file
+BLANK = " \t\n\r\v\f"  # all else is text
 
 ENCODING_REMEDY = "If the file has another encoding, pass it as encoding (such as --encoding cp1252)"
 
@@ -86,14 +88,18 @@ def too_long() -> RowProblem:
     return RowProblem(f"it is longer than {limit}, the limit for one document", "Split the document")
 
 
-def decoded(data: bytes | memoryview, encoding: str) -> str:
-    """`data` is UTF-8 by now. `encoding` is what the file was read as."""
-    if len(data) > MAX_DOCUMENT_BYTES:
+def undecodable(error: UnicodeDecodeError, encoding: str) -> RowProblem:
+    return RowProblem(f"byte {error.start + 1} is not {encoding.upper()}", ENCODING_REMEDY)
+
+
+def decoded(line: bytes, encoding: str) -> str:
+    """`line` is UTF-8 by now, and the file was read as `encoding`. Files get joined, so any line may have a mark."""
+    if len(line) > MAX_DOCUMENT_BYTES:
         raise too_long()
     try:
-        return codecs.utf_8_decode(data, "strict", True)[0]
+        return charsets.decode(line, charsets.UTF8)
     except UnicodeDecodeError as error:
-        raise RowProblem(f"byte {error.start + 1} is not {encoding.upper()}", ENCODING_REMEDY) from None
+        raise undecodable(error, encoding) from None
 
 
 def checked(text: str, encoding: str | None = None) -> str:

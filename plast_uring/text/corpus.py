@@ -35,9 +35,7 @@ _UNREADABLE = {
     rb"PK\x03\x04|7z\xbc\xaf|\x04\x22\x4d\x18|.{257}ustar[\0 ]": "It is a zip, 7z, lz4 or tar archive: unpack it first",
     rb"version https://git-lfs": "It is a Git LFS pointer: run `git lfs pull`",
 }
-_LOOKS_LIKE_JSON = re.compile(rb'(\[\s*)?\{\s*"')
-# An array, unless it is only a bad first line among objects; or an indented object.
-_SPANS_LINES = re.compile(rb"\[(?![^\n]*\][ \t\r]*\n\s*\{)|\{[ \t]*[\r\n]")
+_LOOKS_LIKE_JSON = re.compile(r'(\[\s*)?\{\s*"', re.ASCII)
 _USUAL_COMPRESSION = 4
 _SAMPLE_WINDOWS = 16
 _SAMPLE_WINDOW_BYTES = 16 * 1024
@@ -125,7 +123,7 @@ def _format(path: str, text: opening.TextReader, reading: Reading) -> str:
             "or, if the file is no part of the corpus, leave it out."
         )
     if name == "json":
-        return json_array.NAME if _SPANS_LINES.match(head) else jsonl.NAME
+        return json_array.NAME if json_array.SPANS_LINES.match(head) else jsonl.NAME
     return name
 
 
@@ -161,9 +159,9 @@ def check_unchanged(file: TextFile) -> None:
 
 def pieces(file: TextFile, piece_bytes: int) -> list[Piece] | None:
     """None for a file that can only be read from its start, and whose length shows only then."""
+    reader = _READERS[file.format]
     with trying_to(f"read {file.path}"):
-        found: list[Piece] | None = _READERS[file.format].pieces(file, piece_bytes)
-    return found
+        return reader.pieces(file, piece_bytes) if hasattr(reader, "pieces") else None
 
 
 def name_of(file: TextFile) -> str:

@@ -11,8 +11,10 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from .. import charsets
 from ..errors import DataError
-from . import base, columns, opening
+from ..formats.tables import columns
+from . import base, opening
 from .base import BadRow, LazyBatch, Piece, RowProblem, TextFile
 
 NAME = "csv"
@@ -85,14 +87,14 @@ def _is_whole_table(rows: list[list[str]]) -> bool:
 
 
 def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
-    head = text.reader.peek().decode("utf-8-sig", "replace")
+    head = charsets.decode(text.reader.peek(), charsets.UTF8, "replace")
     if not head.strip() and len(text.reader.peek()) < opening.HEAD_BYTES:
         return dataclasses.replace(file, dialect=_Dialect(NAME, ","))
     kind = str(file.dialect[0])
     usual = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", file.path, re.IGNORECASE) else ","
     separators = "\t" if kind == UNQUOTED else usual + _SEPARATORS
     samples = {separator: _sample(head, _Dialect(kind, separator)) for separator in separators}
-    named = {s: n for s, rows in samples.items() if (n := _named_header(rows, column or columns.DEFAULT)) is not None}
+    named = {s: n for s, rows in samples.items() if (n := _named_header(rows, column or columns.TEXT)) is not None}
     if any(_is_whole_table(rows) for s, rows in samples.items() if s not in named):
         # A name that stands alone below the first row is then a line of a quoted text.
         named = {s: number for s, number in named.items() if not number or len(samples[s][number]) > 1}
@@ -108,23 +110,18 @@ def examine(file: TextFile, text: opening.TextReader, column: str | None) -> Tex
     spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:] if name)
     # Where the first row may be data, taking it for a header would lose it unnoticed.
     plausible = all(_COLUMN_NAME.fullmatch(name) for name in names if name.strip())
-    strings: dict[columns.Column, bool] = {
-        (name,): plausible and any(len(row) > i and not _NOT_TEXT.fullmatch(row[i].strip()) for row in rows)
-        for i, name in enumerate(names)
-    }
+
+    def has_text(i: int) -> bool:
+        return plausible and any(len(row) > i and not _NOT_TEXT.fullmatch(row[i].strip()) for row in rows)
+
+    found = [columns.Column((name,), "string", "text" if has_text(i) else "other") for i, name in enumerate(names)]
     try:
-        (name,) = columns.choose(file.path, strings, column)
+        name = columns.choose_text(file.path, found, column).name
     except DataError as error:
         hint = "" if plausible else " If its first row is data, add a header, or pass text_format='text'."
         raise DataError(f"{error}{hint}") from None
-    if names.count(name) > 1:
-        raise DataError(f"{file.path} has several columns named {name!r}. Write it again with one.")
     dialect = _Dialect(kind, separator, spaced, header + 1, len(names), names.index(name))
     return dataclasses.replace(file, column=(name.strip(),), dialect=dialect)
-
-
-def pieces(file: TextFile, piece_bytes: int) -> None:
-    return None
 
 
 def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
@@ -152,7 +149,7 @@ def _long_fields() -> Iterator[None]:
 
 def _documents(file: TextFile, text: opening.TextReader) -> Iterator[str | BadRow]:
     dialect = _Dialect._make(file.dialect)
-    wrapper = io.TextIOWrapper(text.reader, "utf-8-sig", "surrogateescape", newline="")
+    wrapper = io.TextIOWrapper(text.reader, charsets.UTF8.name, "surrogateescape", newline="")
 
     def too_long() -> DataError:  # never skipped: the end of such a row cannot be found
         return DataError(f"{file.path}, line {first}: {base.too_long().reason}. Split it, or close its quotes.")

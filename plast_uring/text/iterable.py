@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, trying_to
 from ..files import remote
-from . import base, columns, opening
+from . import base, dict_rows, opening
 from .base import BadRow, LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "iterable"
@@ -53,14 +53,14 @@ def batches(rows: Iterator[Any], wanted: str | None) -> Iterator[TextBatch]:
     def document(number: int, row: Any) -> str | BadRow:
         try:
             if isinstance(row, Mapping):
-                return columns.text_of(row, column)
+                return dict_rows.text_of(row, column)
             if not isinstance(row, str):
                 raise RowProblem(f"it is {'None' if row is None else type(row).__name__}, not a string or a dict")
             return base.checked(row)
         except RowProblem as problem:
             return problem.at(number)
 
-    column = columns.choose_by_rows(PLACE, sample(), wanted)
+    column = dict_rows.text_column(PLACE, sample(), wanted)
     documents = itertools.starmap(document, enumerate(itertools.chain(sampled, rows), 1))
     return (lazy.parse() for lazy in base.gather(documents, lambda: 0))
 

@@ -1,29 +1,31 @@
-"""JSON that is not one object to a line: an array of objects or strings, or indented objects one after another."""
+"""JSON that is not one object to a line: an array of objects or strings, or indented objects one after another.
 
-import codecs
+ijson is no faster at this. It refuses NaN, names no line, and turns a lone surrogate into other text without a word.
+"""
+
 import dataclasses
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from .. import charsets
 from ..errors import DataError
-from . import base, columns, opening
+from ..formats.tables import columns
+from . import base, dict_rows, opening
 from .base import BATCH_BYTES, BadRow, LazyBatch, Piece, RowProblem, TextFile
 
 NAME = "json"
+# An array, unless it is only a bad first line among objects; or an indented object.
+SPANS_LINES = re.compile(r"\[(?![^\n]*\][ \t\r]*\n\s*\{)|\{[ \t]*[\r\n]", re.ASCII)
 _BLANK = re.compile(r"[ \t\r\n]*")
 _LOOKAHEAD = 16  # longer than any literal or escape, which the buffer's end could cut in two
 
 
 def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
-    if text.head().startswith(b"{"):  # a lone object is often a folder's metadata, so not just any string will do
-        column = column or columns.DEFAULT
-    return dataclasses.replace(file, column=columns.choose_by_rows(file.path, _Items(file.path, text), column))
-
-
-def pieces(file: TextFile, piece_bytes: int) -> None:
-    return None
+    if text.head().startswith("{"):  # a lone object is often a folder's metadata, so not just any string will do
+        column = column or columns.TEXT
+    return dataclasses.replace(file, column=dict_rows.text_column(file.path, _Items(file.path, text), column))
 
 
 def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
@@ -33,7 +35,7 @@ def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
         try:
             if isinstance(item, str):
                 return base.checked(item, file.encoding)
-            return columns.text_of(item, file.column, file.encoding)
+            return dict_rows.text_of(item, file.column, file.encoding)
         except RowProblem as problem:
             return problem.at(number)
 
@@ -47,7 +49,7 @@ class _Items:
     def __init__(self, path: str, text: opening.TextReader) -> None:
         self._path = path
         self._reader = text.reader
-        self._decode = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape").decode
+        self._decode = charsets.UTF8.incrementaldecoder("surrogateescape").decode
         self._parse = json.JSONDecoder(parse_int=float).raw_decode
         self._buffer = ""
         self._at = 0

@@ -1,16 +1,16 @@
 """JSON Lines."""
 
-import codecs
-import contextlib
 import dataclasses
 import io
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import orjson
 
-from . import base, columns, lines, opening
+from .. import charsets
+from . import base, dict_rows, lines, opening
 from .base import LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "jsonl"
@@ -19,17 +19,23 @@ pieces = lines.pieces
 
 def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
     def rows() -> Iterator[Any]:
-        for _, data in lines.runs(text.reader):
-            if data is None:
-                return
-            for line in io.BytesIO(data):
-                row = None
-                with contextlib.suppress(ValueError, RecursionError):
-                    row = json.loads(line.decode("utf-8-sig", "replace"), parse_int=float)
-                if not line.isspace():
-                    yield row
+        for line in itertools.takewhile(bool, filled_lines(text)):
+            try:
+                yield row_of(line)
+            except RowProblem:
+                yield None
 
-    return dataclasses.replace(file, column=columns.choose_by_rows(file.path, rows(), column))
+    return dataclasses.replace(file, column=dict_rows.text_column(file.path, rows(), column))
+
+
+def filled_lines(text: opening.TextReader) -> Iterator[str]:
+    """The lines that are not blank. Undecodable bytes become surrogates, and a line that is too long is empty."""
+    for _, data in lines.runs(text.reader):
+        if data is None:
+            yield ""
+        for stored in io.BytesIO(data or b""):
+            if (line := charsets.decode(stored, charsets.UTF8, "surrogateescape")).strip(base.BLANK):
+                yield line
 
 
 def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
@@ -47,18 +53,19 @@ def _parse(file: TextFile, data: bytes, first: int) -> TextBatch:
             text = None
         if type(text) is str:
             batch.texts.append(text)
-        elif (line := line.removeprefix(codecs.BOM_UTF8)).strip():  # a mark on any line, since files get joined
-            try:
-                batch.texts.append(columns.text_of(_row(line, file.encoding), file.column))
-            except RowProblem as problem:
-                batch.bad_rows.append(problem.at(number))
+            continue
+        try:
+            if (decoded := base.decoded(line.removesuffix(b"\n"), file.encoding)).strip(base.BLANK):
+                batch.texts.append(dict_rows.text_of(row_of(decoded), file.column))
+        except RowProblem as problem:
+            batch.bad_rows.append(problem.at(number))
     return batch
 
 
-def _row(line: bytes, encoding: str) -> dict[str, Any]:
+def row_of(line: str, parse_int: Callable[[str], Any] = float) -> dict[str, Any]:
     """Parse with the standard library, which is slower, but takes NaN and huge numbers and explains a failure."""
     try:
-        row = json.loads(base.decoded(line.removesuffix(b"\n"), encoding), parse_int=float)
+        row = json.loads(line, parse_int=parse_int)
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else str(error)
         remedy = "Each line must hold one whole JSON object, and end in LF or CRLF"

@@ -13,9 +13,14 @@ from .base import BATCH_BYTES, END, LazyBatch, Piece, TextBatch, TextFile
 def pieces(file: TextFile, piece_bytes: int) -> list[Piece] | None:
     if not file.seekable:
         return None
+    return [
+        Piece(file, start, start, stop, stop - start) for start, stop in itertools.pairwise(cuts(file, piece_bytes))
+    ]
+
+
+def cuts(file: TextFile, piece_bytes: int) -> list[int]:
     count = max(1, -(-file.size // piece_bytes))
-    cuts = [file.size * i // count for i in range(count + 1)]
-    return [Piece(file, start, start, stop, stop - start) for start, stop in itertools.pairwise(cuts)]
+    return [file.size * i // count for i in range(count + 1)]
 
 
 def lazy_batches(piece: Piece, parse: Callable[[TextFile, bytes, int], TextBatch]) -> Iterator[LazyBatch]:

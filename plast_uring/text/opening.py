@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import json
 import os
 import re
 import resource
@@ -11,10 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from .. import charsets
 from ..errors import DataError
 from ..files import File, remote
 from ..files.remote import Object, ObjectReader
-from .base import BATCH_BYTES
+from .base import BATCH_BYTES, BLANK
 
 HEAD_BYTES = 64 * 1024  # what `peek` shows of a new stream
 COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
@@ -69,7 +69,7 @@ def open_stored(path: str) -> io.BufferedReader:
 
 
 class TextReader(NamedTuple):
-    reader: io.BufferedReader  # gives UTF-8, with the byte-order mark if there is one
+    reader: io.BufferedReader  # gives UTF-8, with the byte-order mark if there is one: places count it
     stored: io.BufferedReader
     stored_bytes: int
     compression: str | None
@@ -78,9 +78,9 @@ class TextReader(NamedTuple):
     def fraction(self) -> float:
         return self.stored.tell() / max(1, self.stored_bytes)
 
-    def head(self) -> bytes:
+    def head(self) -> str:
         """The start of the text, without a byte-order mark and blank space."""
-        return self.reader.peek().removeprefix(codecs.BOM_UTF8).lstrip()
+        return charsets.decode(self.reader.peek(), charsets.UTF8, "replace").lstrip(BLANK)
 
 
 @contextmanager
@@ -93,8 +93,7 @@ def open_text(path: str, encoding: str | None) -> Iterator[TextReader]:
         if not compression and size < _MAGIC_BYTES and COMPRESSED_SUFFIX.search(path):
             raise DataError(f"{path} is cut off: it has only {size} bytes. Fetch or write it again.")
         reader = _buffered(_unpack(stored, compression, path)) if compression else stored
-        shown = json.detect_encoding(reader.peek()[:4])
-        encoding = (encoding or shown if shown == "utf-8" else shown).removesuffix("-sig")
+        encoding = charsets.codec_of(reader.peek(), encoding).name.removesuffix("-sig")
         if encoding != "utf-8":
             reader = _buffered(_recode(reader, encoding, path))
         yield TextReader(reader, stored, size, compression, encoding)

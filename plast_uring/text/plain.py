@@ -1,11 +1,11 @@
 """Plain text, with a document for each file, line or paragraph. Line ends become LF."""
 
-import codecs
 import re
 from collections.abc import Iterator
 
+from .. import charsets
 from . import base, lines, opening
-from .base import BadRow, LazyBatch, Piece, RowProblem, TextBatch, TextFile
+from .base import BLANK, BadRow, LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "text"
 DOCUMENT_PER = ("file", "line", "paragraph")  # the file's dialect is one of these
@@ -30,47 +30,44 @@ def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
         yield from base.gather(_whole(text) if file.dialect == ("file",) else _paragraphs(text), text.fraction)
 
 
-def _document(data: bytes, line: int, encoding: str) -> str | BadRow:
-    try:
-        return base.decoded(data, encoding)
-    except RowProblem as problem:
-        return problem.at(line)
-
-
-def _split(data: bytes) -> list[bytes]:
-    """At LF, CRLF and CR alone. A byte-order mark may stand on any line, since files get joined."""
-    return [line.removeprefix(codecs.BOM_UTF8) for line in data.splitlines()]
-
-
 def _parse_lines(file: TextFile, data: bytes, first: int) -> TextBatch:
     batch = TextBatch([], [])
     for number, lf_line in enumerate(data.split(b"\n"), first):
-        for line in _split(lf_line):
-            if line.strip():
-                row = _document(line, number, file.encoding)
-                batch.texts.append(row) if isinstance(row, str) else batch.bad_rows.append(row)
+        for line in lf_line.splitlines():
+            try:
+                if (document := base.decoded(line, file.encoding)).strip(BLANK):
+                    batch.texts.append(document)
+            except RowProblem as problem:
+                batch.bad_rows.append(problem.at(number))
     return batch
 
 
 def _paragraphs(text: opening.TextReader) -> Iterator[str | BadRow]:
-    held: list[bytes] = []
+    def paragraph() -> str | BadRow:
+        try:
+            return base.checked("\n".join(held), text.encoding)
+        except RowProblem as problem:
+            return problem.at(first)
+
+    held: list[str] = []
     number = first = size = 0
     for _, data in lines.runs(text.reader):
-        for line in [None] if data is None else _split(data):
+        for stored in [None] if data is None else data.splitlines():
             number += 1
-            if line is not None and not line.strip():
+            line = charsets.decode(stored, charsets.UTF8, "surrogateescape") if stored else ""
+            if stored is not None and not line.strip(BLANK):
                 if held:
-                    yield _document(b"\n".join(held), first, text.encoding)
+                    yield paragraph()
                 held, size = [], 0
             elif size <= base.MAX_DOCUMENT_BYTES + 1:  # past that, the rest of the paragraph is dropped
                 first = first if held else number
-                size += base.END if line is None else len(line) + 1
-                held.append(line or b"")
+                size += base.END if stored is None else len(stored) + 1
+                held.append(line)
                 if size > base.MAX_DOCUMENT_BYTES + 1:
                     held = []
                     yield base.too_long().at(first)
     if held:
-        yield _document(b"\n".join(held), first, text.encoding)
+        yield paragraph()
 
 
 def _whole(text: opening.TextReader) -> Iterator[str | BadRow]:
@@ -80,12 +77,12 @@ def _whole(text: opening.TextReader) -> Iterator[str | BadRow]:
     if len(data) > base.MAX_DOCUMENT_BYTES:
         yield BadRow(1, base.too_long().reason, "Split it, or pass document_per='line' or 'paragraph'")
         return
-    content = bytes(data).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:
-        document = content.decode()
+        document = charsets.decode(bytes(data).replace(b"\r\n", b"\n").replace(b"\r", b"\n"), charsets.UTF8)
     except UnicodeDecodeError as error:
-        start = content.rfind(b"\n", 0, error.start) + 1
-        yield _document(content[start : error.end], content.count(b"\n", 0, start) + 1, text.encoding)
+        before = error.object[: error.start]
+        error.start -= before.rfind(b"\n") + 1  # counted within its line
+        yield base.undecodable(error, text.encoding).at(before.count(b"\n") + 1)
         return
     # Blank lines at either end and the last line end are how a file was saved, not what it says.
     start = document.rfind("\n", 0, len(document) - len(document.lstrip(" \t\n"))) + 1

@@ -1,33 +1,37 @@
-"""Text columns of the formats that `formats` parses, such as MDS, litData and Vortex. A place is a row."""
+"""The text column of a table, which `formats.tables` reads.
+
+As a reader, this serves the formats that can begin at any row, such as MDS, litData and Vortex. A place is a row.
+"""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from .. import formats
 from ..errors import DataError
 from ..files import paths, remote
-from ..formats.tables.table import Table
-from . import arrow, base, columns, parquet
+from ..formats.tables import arrow, columns, parquet
+from ..formats.tables.table import Table, Texts
+from . import base
 from .base import BATCH_BYTES, END, LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "shard"
-_OWN_READERS = (arrow.NAME, parquet.NAME)
+_OWN_CUTS = (arrow.NAME, parquet.NAME)
 
 
 def table_at(path: str) -> Table | None:
-    return formats.table_at(path, but=_OWN_READERS) if not remote.is_url(path) or paths.exists(path) else None
+    return formats.table_at(path, but=_OWN_CUTS) if not remote.is_url(path) or paths.exists(path) else None
+
+
+def text_column(table: Table, wanted: str | None) -> columns.Way:
+    return columns.choose_typed_text(table.file.path, table.all_columns(), wanted).way
 
 
 def examine(file: TextFile, table: Table, wanted: str | None) -> TextFile:
-    own = table.columns()
-    (name,) = columns.choose(file.path, {(name,): column.holds == "text" for name, column in own.items()}, wanted)
-    if own[name].holds not in ("text", "bytes"):
-        raise DataError(
-            f"column {name!r} of {file.path} holds {own[name].type}, not text. Pass another as text_column."
-        )
-    return dataclasses.replace(file, column=(name,), dialect=(table.count(),))
+    return dataclasses.replace(file, column=text_column(table, wanted), dialect=(table.count(),))
 
 
 def pieces(file: TextFile, piece_bytes: int) -> list[Piece]:
@@ -38,27 +42,38 @@ def pieces(file: TextFile, piece_bytes: int) -> list[Piece]:
 
 
 def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
-    file, row = piece.file, piece.entry
+    file = piece.file
     table = table_at(file.path)
     if table is None or table.file.path != file.path or table.file.status.st_mtime_ns != file.modified_ns:
         raise DataError(f"{file.path} changed while it was read. Run the job again once its folder stays as it is.")
-    for texts in table.texts(file.column[0], piece.entry, piece.stop):
-        start = size = 0
-        for stop, text in enumerate(texts, 1):
-            if (size := size + len(text or b"")) >= BATCH_BYTES or stop == len(texts):
-                parse = functools.partial(_parse, file, texts[start:stop], row + start)
-                yield LazyBatch(row + start, (row + stop) / max(1, int(file.dialect[0])), parse)
-                start, size = stop, 0
-        row += len(texts)
+    for texts in table.texts(file.column, piece.entry, piece.stop):
+        for row, _, parse in cut(file, texts):
+            yield LazyBatch(row, row / int(file.dialect[0]), parse)
 
 
-def _parse(file: TextFile, texts: list[bytes | None], first_row: int) -> TextBatch:
-    batch = TextBatch([], [])
-    for row, text in enumerate(texts, first_row + 1):
+def cut(file: TextFile, texts: Texts) -> Iterator[tuple[int, int, Callable[[], TextBatch]]]:
+    """Cut rows into batches by the size of their text. Gives each one's first row, its bytes and its parser."""
+    before, start = np.append(0, np.cumsum(texts.ends - texts.starts, dtype=np.int64)), 0
+    while start < len(texts.starts):
+        stop = min(len(texts.starts), int(np.searchsorted(before, before[start] + BATCH_BYTES)))
+        parse = functools.partial(_parse, file, texts, start, stop)
+        yield texts.first_row + start, int(before[stop] - before[start]), parse
+        start = stop
+
+
+def _parse(file: TextFile, texts: Texts, start: int, stop: int) -> TextBatch:
+    batch, content = TextBatch([], []), texts.content
+    bounds = zip(texts.starts[start:stop].tolist(), texts.ends[start:stop].tolist(), strict=True)
+    for i, (first, end) in enumerate(bounds, start):
         try:
-            if text is None:
-                raise RowProblem(f"its column {file.column[0]!r} is null")
-            batch.texts.append(base.decoded(text, "utf-8"))
+            if i in texts.nulls:
+                raise RowProblem(f"its column {'.'.join(file.column)!r} is null")
+            if end - first > base.MAX_DOCUMENT_BYTES:
+                raise base.too_long()
+            batch.texts.append(str(content[first:end], "utf-8"))  # a value, in which U+FEFF is a character
         except RowProblem as problem:
-            batch.bad_rows.append(base.BadRow(row, problem.reason, "Mend, split or remove it"))
+            batch.bad_rows.append(problem.at(texts.first_row + i + 1))
+        except UnicodeDecodeError as error:
+            reason = base.undecodable(error, "utf-8").reason
+            batch.bad_rows.append(RowProblem(reason).at(texts.first_row + i + 1))
     return batch

@@ -1,13 +1,12 @@
 """From the `tokenizer` argument to a `tokenizer.json`, and to the EOS that is declared beside it."""
 
-import codecs
 import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .. import arguments
+from .. import arguments, charsets
 from ..errors import ArgumentError, ArgumentTypeError, DataError, MissingError, trying_to
 from .encoders import BYTES_EOS
 
@@ -67,7 +66,11 @@ def _from_object(tokenizer: Any) -> TokenizerFiles:
 
 def _read(path: str) -> bytes:
     with trying_to(f"read {path}"), open(path, "rb") as file:
-        return file.read().removeprefix(codecs.BOM_UTF8)
+        content = file.read()
+    try:
+        return charsets.decode(content).encode()
+    except UnicodeError as error:
+        raise DataError(f"{path} is not JSON text ({error}). Fetch it again, or pass a tokenizer.json.") from None
 
 
 def _from_hub(repo: str, file: str) -> str | None:

@@ -9,6 +9,7 @@ from ..config import resolve
 from ..dataset import Dataset, Source, open_dataset, source_of
 from ..errors import ArgumentError
 from ..formats import Request, raw
+from ..formats.tables import columns
 from ..formats.tables.table import Table
 from . import json_lines
 
@@ -57,9 +58,7 @@ class Contents:
             return False
         if isinstance(self._source, Dataset) or not self.tables or self._options.get("dtype") is not None:
             return True
-        kinds = {name: column.holds for name, column in self.tables[0].columns().items()}
-        wanted = self._options.get("column")
-        return "tokens" in kinds.values() if wanted is None else kinds.get(wanted) != "text"
+        return columns.means_tokens(self.tables[0].columns(), self._options.get("column"))
 
     @functools.cached_property
     def dataset(self) -> Source:

@@ -2,11 +2,8 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from .. import arguments
 from ..config import Config
@@ -14,13 +11,11 @@ from ..errors import ArgumentError, MissingError, trying_to
 from ..files import File, Folder, finder, paths
 from ..formats import identify, modules
 from ..formats.layout import Request
-from ..formats.tables import offline_index, scan_file, token_scan
+from ..formats.tables import columns, offline_index, scan_file, token_scan
 from ..formats.tables.scan_file import Scan
 from ..formats.tables.table import Table
-from ..text import base, lines, opening
+from ..text import json_array, opening
 from . import json_lines
-
-_ROW = re.compile(rb"^(?!(?:\xef\xbb\xbf)?[ \t\r\f\v]*$)", re.MULTILINE)  # the start of a line that is not blank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +54,10 @@ def write_index(place: arguments.PathLike, format: str | None, column: str | Non
     if not texts:
         raise MissingError(f"{folder} holds no files of a format that takes an index ({', '.join(formats())}).")
     if column is not None:
-        raise ArgumentError("an index of JSON Lines holds the places of whole rows. Leave --column out.")
+        raise ArgumentError("an index of JSON Lines only counts their rows. Leave --column out.")
     found = [File.at(path) for path in texts]
     return [
-        _write(folder, json_lines.NAME, "rows", None, found, [functools.partial(scan_lines, file) for file in found])
+        _write(folder, json_lines.NAME, "rows", None, found, [functools.partial(_count_lines, file) for file in found])
     ]
 
 
@@ -71,8 +66,7 @@ def _index_tables(module: Any, request: Request, column: str | None) -> Summary:
     if not request.has("state.json") and (files := request.candidates(module.SUFFIXES)):
         request = dataclasses.replace(request, folder=None, files=files, by_name=True)
     tables: list[Table] = module.tables(request)
-    kinds = {name: own.holds for name, own in tables[0].columns().items()}
-    holds = "rows" if ("tokens" not in kinds.values() if column is None else kinds.get(column) == "text") else "tokens"
+    holds = "tokens" if columns.means_tokens(tables[0].columns(), column) else "rows"
     scans = [functools.partial(token_scan.scan, t, column, None) if holds == "tokens" else _counter(t) for t in tables]
     return _write(folder, module.NAME, holds, column, [table.file for table in tables], scans)
 
@@ -81,17 +75,11 @@ def _counter(table: Table) -> Callable[[], Scan]:
     return lambda: Scan({"rows": table.count()}, {})
 
 
-def scan_lines(file: File) -> Scan:
-    """The table "rows" has the byte at which each line that is not blank starts, in the unpacked UTF-8 text."""
-    starts = [np.empty(0, np.int64)]
+def _count_lines(file: File) -> Scan:
     with trying_to(f"read {file.path}"), opening.open_text(file.path, None) as text:
-        if re.match(rb"\[|\{[ \t]*[\r\n]", text.head()):
+        if json_array.SPANS_LINES.match(text.head()):
             raise ArgumentError(f"{file.path} is JSON, but not JSON Lines, so it takes no index. Move it elsewhere.")
-        for place, data in lines.runs(text.reader, 0, base.END):
-            own = [0] if data is None else [match.start() for match in _ROW.finditer(data)]
-            starts.append(place + np.array(own, np.int64))
-    rows = np.concatenate(starts)
-    return Scan({"rows": len(rows)}, {"rows": rows})
+    return Scan({"rows": json_lines.LinesTable(file).count()}, {})
 
 
 def _write(folder: str, format: str, holds: str, column: str | None, files: list[File], scans: Any) -> Summary:

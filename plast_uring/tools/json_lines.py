@@ -1,7 +1,6 @@
 """JSON Lines files as tables, as far as inspect, verify and index need. Their rows are found by reading them."""
 
-import codecs
-import json
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,12 +11,11 @@ from ..files import File, finder, paths
 from ..files.finder import indexes
 from ..formats import Request, raw
 from ..formats.tables import offline_index
-from ..formats.tables.table import Column
-from ..text import lines, opening
+from ..formats.tables.columns import Column
+from ..text import base, dict_rows, jsonl, opening
 
-NAME = "jsonl"
+NAME = jsonl.NAME
 _SUFFIX = re.compile(r"\.(jsonl|ndjson|json)$")
-_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
 def is_named(path: str) -> bool:
@@ -47,45 +45,32 @@ class LinesTable:
 
     def columns(self) -> dict[str, Column]:
         """Those of the first row."""
-        first = next((self._parse(0, rows[0]) for rows in self._batches() if rows), {})
-        return {name: Column(_TYPES.get(type(value), "null"), "other") for name, value in first.items()}
+        first = self.row(0) if next(self._lines(), None) is not None else {}
+        return {column.name: column for column in dict_rows.columns_of(first) if len(column.way) == 1}
 
     def count(self) -> int:
         if self._count is None:
-            self._count = sum(map(len, self._batches()))
+            self._count = sum(1 for _ in self._lines())
         return self._count
 
     def row(self, number: int) -> dict[str, Any]:
-        left = number
-        for rows in self._batches():
-            if left < len(rows):
-                return self._parse(number, rows[left])
-            left -= len(rows)
+        for line in itertools.islice(self._lines(), number, None):
+            return self._parse(number, line)
         raise RangeError(f"{self.file.path} has no row {number}")
 
     def check(self) -> int:
         """Parse all rows, and count them."""
-        count = 0
-        for rows in self._batches():
-            for number, line in enumerate(rows, count):
-                self._parse(number, line)
-            count += len(rows)
-        return count
+        return sum(1 for _ in itertools.starmap(self._parse, enumerate(self._lines())))
 
-    def _parse(self, number: int, line: bytes) -> dict[str, Any]:
+    def _parse(self, number: int, line: str) -> dict[str, Any]:
         try:
-            value = json.loads(line.decode("utf-8-sig"))
-        except (ValueError, RecursionError):
-            value = None
-        if not isinstance(value, dict):
+            return jsonl.row_of(base.checked(line), int)
+        except base.RowProblem:
             raise DataError(
                 f"row {number} (from 0) of {self.file.path} is not a JSON object in UTF-8 on one line, or is too long. "
                 "Mend it, or pretokenize the file first if it is not JSON Lines."
-            )
-        return value
+            ) from None
 
-    def _batches(self) -> Iterator[list[bytes]]:
+    def _lines(self) -> Iterator[str]:
         with trying_to(f"read {self.file.path}"), opening.open_text(self.file.path, None) as text:
-            for _, data in lines.runs(text.reader):
-                rows = [] if data is None else data.split(b"\n")
-                yield [b""] if data is None else [row for row in rows if row.removeprefix(codecs.BOM_UTF8).strip()]
+            yield from jsonl.filled_lines(text)

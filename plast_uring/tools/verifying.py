@@ -1,6 +1,5 @@
 """Reading a whole dataset to find damage: sizes, indexes, stored checksums and the range of ids."""
 
-import collections
 import dataclasses
 import functools
 import hashlib
@@ -20,8 +19,7 @@ from ..files.finder import indexes
 from ..formats import Layout, Request, Shard, Shards, native
 from ..formats.native import manifest
 from ..formats.tables import token_layout, token_scan
-from ..formats.tables.record_batches import RecordBatchTable
-from ..formats.tables.table import ALL, Table, decoding
+from ..formats.tables.table import ALL, Table
 from ..tokenizer import Tokenizer, load, stored_in
 from .contents import Contents
 from .json_lines import LinesTable
@@ -188,14 +186,7 @@ def _check_table(table: Table, column: str | None, report: Report) -> None:
     """The file, and the columns beside the one with the tokens."""
     report.shards = 1
     _compare(table.file, table.hashes, report)
-    others = {name: own.holds for name, own in table.columns().items() if name != column}
-    if isinstance(table, RecordBatchTable):
-        with decoding(table.file.path):
-            for batch in table.batches(None, 0, ALL) if others else ():
-                batch.rows.validate(full=True)
-    else:
-        for name in (name for name, holds in others.items() if holds == "text"):
-            collections.deque(table.texts(name, 0, ALL), 0)
+    table.check([own for name, own in table.columns().items() if name != column])
     report.rows = table.count() if column is None else 0
 
 

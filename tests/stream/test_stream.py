@@ -344,15 +344,15 @@ def test_parquet_gives_up_only_its_text_and_is_read_one_group_ahead(tmp_path, re
         pre_buffer=True, cache_options=pa.CacheOptions(prefetch_limit=1)
     )
     source = stream(path, text_column="meta.body", scan_options=options if scan else None)
-    asked, second, real = [], threading.Event(), parquet.Footer.batches
+    asked, second, real = [], threading.Event(), parquet.Footer.read
 
-    def batches(footer, first_row, stop):
-        yield from real(footer, first_row, stop)
+    def batches(footer, first_row, stop, eager):
+        yield from real(footer, first_row, stop, eager=eager)
         asked.append(first_row)
         if len(asked) == 2:
             second.set()
 
-    monkeypatch.setattr(parquet.Footer, "batches", batches)
+    monkeypatch.setattr(parquet.Footer, "read", batches)
     reads.clear()
     with loader(source, batch_size=1, shuffle=False) as made:
         assert bytes(take(made, 1)[0][0].tolist()) == texts[0].encode()[:50]

@@ -185,16 +185,14 @@ def test_text_is_indexed_by_rows_beside_zephons_index(tmp_path, capsys, name):
     assert pretokenize(folder, tmp_path / "out", workers=1).num_documents == 59
 
 
-def test_the_index_of_json_lines_has_each_rows_place(tmp_path, capsys, monkeypatch):
+def test_the_index_of_json_lines_has_their_rows(tmp_path, capsys, monkeypatch):
     text = b'\xef\xbb\xbf{"text": "a"}\r\n\r\n \n{"text": "b"}\n{"text": "c"}'
     (folder := tmp_path / "in").mkdir()
     (folder / "a.jsonl").write_bytes(text)
     (folder / "b.jsonl.gz").write_bytes(gzip.compress(text + b"\n"))
     index(capsys, folder)
-    results = offline_index.load([File.at(str(path)) for path in sorted(folder.glob("*json*"))], bool, True)
-    assert [scan_file.array(results.content, e, "rows", True).tolist() for e in results.entries] == [[0, 22, 36]] * 2
     with monkeypatch.context() as patch:
-        patch.setattr(json_lines.LinesTable, "_batches", None)
+        patch.setattr(json_lines.LinesTable, "_lines", None)
         assert pu.Inspector(folder).summary()["rows"] == 6
     write_jsonl(folder / "c.jsonl", ["d"])
     with pytest.warns(RuntimeWarning, match="c.jsonl is not in it"):

@@ -1,5 +1,6 @@
 """Arrow's IPC files and streams, and the folders of `save_to_disk`. Uncompressed batches are read in place."""
 
+import mmap
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 from ...files import File, finder
 from ...files.finder import indexes
 from ..layout import Request
-from .record_batches import RecordBatchTable, Records, trimmed
-from .table import ALL, Table
+from .columns import Way
+from .record_batches import RecordBatchTable, Records, text_array, texts_in, trimmed
+from .table import ALL, Table, Texts, decoding
 
 NAME = "arrow"
 RANK = 2
@@ -45,32 +47,67 @@ class ArrowTable(RecordBatchTable):
     def schema(self) -> Any:
         import pyarrow as pa
 
-        return pa.ipc.open_stream(_stream(self.ipc()[0])).schema
+        content = self.ipc()[0]
+        reader = pa.ipc.open_file(pa.py_buffer(content)) if _is_file(content) else pa.ipc.open_stream(_stream(content))
+        return reader.schema
 
     def batches(self, column: str | None, start: int, stop: int) -> Iterator[Records]:
-        import pyarrow as pa
-
         content, mapping = self.ipc()
         stream = _stream(content)
-        fields = None if column is None else [pa.ipc.open_stream(stream).schema.names.index(column)]
         part, first = (stream, 0) if (start, stop) == (0, ALL) else _part(stream, start, stop)
-        source = pa.BufferReader(part)
-        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        for rows in pa.ipc.open_stream(source, options=options):
+        for rows, _ in _read_stream(part, column):
             if (wanted := trimmed(rows, first, start, stop)).num_rows:
                 yield Records(wanted, mapping=mapping)
             first += rows.num_rows
-        if source.tell() != source.size():
-            raise ValueError("its batches end before it does")
+
+    def all_texts(self, way: Way, step: int) -> Iterator[tuple[Texts, float]]:
+        """Each record batch, `step` rows at a time, with the fraction of the file that lies before them.
+
+        The file may be one huge batch. What has been read is given back, or it would count as the process's memory.
+        """
+        with decoding(self.file.path, MemoryError):
+            with open(self.file.local_path(), "rb") as stored:
+                mapping = mmap.mmap(stored.fileno(), 0, access=mmap.ACCESS_READ)
+            content, row, before = np.frombuffer(mapping, np.uint8), 0, 0.0
+            for rows, after in _read_file(content) if _is_file(content) else _read_stream(_stream(content), way[0]):
+                for texts in texts_in(text_array(rows, way), row, step):
+                    yield texts, before + (after - before) * (texts.first_row - row) / rows.num_rows
+                    mapping.madvise(mmap.MADV_DONTNEED)
+                row, before = row + rows.num_rows, after
+
+
+def _read_stream(stream: Any, column: str | None) -> Iterator[tuple[Any, float]]:
+    """The record batches, each with the fraction of the stream at which it ends."""
+    import pyarrow as pa
+
+    fields = None if column is None else [pa.ipc.open_stream(stream).schema.names.index(column)]
+    source = pa.BufferReader(stream)
+    for rows in pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)):
+        yield rows, source.tell() / source.size()
+    if source.tell() != source.size():
+        raise ValueError("its batches end before it does")
+
+
+def _read_file(content: NDArray[np.uint8]) -> Iterator[tuple[Any, float]]:
+    """The same by a file's footer, which serves even if the writer did not put a whole stream before it."""
+    import pyarrow as pa
+
+    reader = pa.ipc.open_file(pa.py_buffer(content))
+    return ((reader.get_batch(i), (i + 1) / reader.num_record_batches) for i in range(reader.num_record_batches))
+
+
+def _is_file(content: NDArray[np.uint8]) -> bool:
+    is_file = content[: len(_FILE_MAGIC)].tobytes() == _FILE_MAGIC
+    if is_file and content[-6:].tobytes() != _FILE_MAGIC[:6]:
+        raise ValueError("it is truncated")
+    return is_file
 
 
 def _stream(content: NDArray[np.uint8]) -> Any:
     """A file is a stream between a magic and a footer. A stream that was cut between batches would pass for whole."""
     import pyarrow as pa
 
-    if content[: len(_FILE_MAGIC)].tobytes() == _FILE_MAGIC:
-        if content[-6:].tobytes() != _FILE_MAGIC[:6]:
-            raise ValueError("it is truncated")
+    if _is_file(content):
         (footer,) = struct.unpack("<I", content[-10:-6].tobytes())
         content = content[len(_FILE_MAGIC) : max(0, len(content) - 10 - footer)]
         content = content[int(np.argmax(content[:64] != 0)) // 8 * 8 :]  # some writers pad the magic further

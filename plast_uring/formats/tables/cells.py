@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ...files import File
-from .record_batches import BATCH_ROWS
-from .table import TokenRows
+from .table import BATCH_ROWS, Texts, TokenRows
 
 MAX_FILE_BYTES = 2**32 - 1  # offsets have 32 bits
 _READ_BYTES = 16 * 2**20
@@ -39,13 +38,14 @@ class Cells(NamedTuple):
     def only(self, rows: Any) -> "Cells":
         return Cells(self.content, self.starts[rows], self.ends[rows])
 
-    def each(self) -> list[bytes]:
-        view = self.content.data
-        return [bytes(view[start:end]) for start, end in zip(self.starts.tolist(), self.ends.tolist(), strict=True)]
+    def value(self) -> bytes:
+        """Of the one row that these are."""
+        return self.content[self.starts.item() : self.ends.item()].tobytes()
 
-    def in_batches(self) -> Iterator[list[bytes | None]]:
+    def as_texts(self, first_row: int) -> Iterator[Texts]:
         for first in range(0, len(self.starts), BATCH_ROWS):
-            yield [*self.only(slice(first, first + BATCH_ROWS)).each()]
+            part = self.only(slice(first, first + BATCH_ROWS))
+            yield Texts(part.content.data, part.starts, part.ends, first_row + first)
 
     def column(self, sizes: Sequence[int | None], wanted: int) -> "Cells":
         """One column of items. Those whose size is None have it in a u32 at the front of the item."""

@@ -4,22 +4,22 @@ import functools
 import json
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import DataError, RangeError
+from ...errors import DataError
 from ...files import File, Folder
 from ...files.finder import indexes
 from ..layout import Request
 from .arrow import ArrowTable
 from .cells import MAX_FILE_BYTES, Cells, item_offsets, items_of, one_type, outline, unpack
+from .columns import Column, Holds, Way
 from .parquet import ParquetTable
-from .record_batches import BATCH_ROWS
-from .table import ALL, Column, Table, TokenRows, decoding
+from .table import ALL, BATCH_ROWS, Table, Texts, TokenRows, decoding
 
 NAME = "litdata"
 RANK = 0
@@ -83,7 +83,7 @@ def _leaf_names(spec: Any, prefix: str = "") -> list[str]:
     return [name for key, child in zip(keys, children, strict=True) for name in _leaf_names(child, f"{prefix}{key}.")]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Embedded(ArrowTable):
     content: NDArray[np.uint8]
     mapping: NDArray[np.uint8] | None
@@ -93,14 +93,8 @@ class _Embedded(ArrowTable):
 
 
 @dataclass(frozen=True)
-class ChunkTable:
-    file: File
-    settings: dict[str, Any]
+class ChunkTable(Table):
     is_outline: bool = False
-
-    @property
-    def hashes(self) -> Mapping[str, str]:
-        return {}
 
     def outlined(self) -> Table | None:
         are_bare = self.settings["bare"] and all(
@@ -111,23 +105,14 @@ class ChunkTable:
         is_classic = not self.file.read(0, 8).startswith((_ZSTD, _FRAMED)) and not self._has_trailer()
         return replace(self, is_outline=True) if is_classic else None
 
-    def columns(self) -> dict[str, Column]:
+    def all_columns(self) -> list[Column]:
         with decoding(self.file.path):
             if self._has_trailer() and (inner := self._embedded()):
-                return inner.columns()
-            return {name: _column(serializer) for name, serializer in self.settings["leaves"].items()}
+                return inner.all_columns()
+            return [Column((name,), kind, _holds(kind)) for name, kind in self.settings["leaves"].items()]
 
     def count(self) -> int:
         return int(self.settings["chunk_size"])
-
-    def row(self, number: int) -> dict[str, Any]:
-        if not 0 <= number < self.count():
-            raise RangeError(f"{self.file.path} has no row {number}")
-        with decoding(self.file.path):
-            if inner := self._embedded():
-                return inner.row(number)
-            ((item, _),) = self._items(number, number + 1)
-            return {name: _value(self._cells(item, name), kind) for name, kind in self.settings["leaves"].items()}
 
     def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
         count = tokens = 0
@@ -142,13 +127,20 @@ class ChunkTable:
             if stop == ALL and self.settings["bare"] and self.settings["dim"] not in (None, tokens):
                 raise ValueError(f"it has {tokens} tokens of the index's type, which counts {self.settings['dim']}")
 
-    def texts(self, column: str, start: int, stop: int) -> Iterator[list[bytes | None]]:
+    def texts(self, way: Way, start: int, stop: int) -> Iterator[Texts]:
         with decoding(self.file.path):
             if inner := self._embedded():
-                yield from inner.texts(column, start, stop)
+                yield from inner.texts(way, start, stop)
                 return
             for part, _ in self._items(start, stop):
-                yield from self._cells(part, column).in_batches()
+                yield from self._cells(part, way[0]).as_texts(start)
+                start += len(part.starts)
+
+    def _row(self, number: int) -> dict[str, Any]:
+        if inner := self._embedded():
+            return inner.row(number)
+        ((item, _),) = self._items(number, number + 1)
+        return {name: _value(self._cells(item, name), kind) for name, kind in self.settings["leaves"].items()}
 
     def _tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
         serializer = self.settings["leaves"][column]
@@ -175,7 +167,7 @@ class ChunkTable:
         if content[-8:].tobytes() != _ARROW_TRAILER or content[:4].tobytes() == _ZSTD:
             return None
         size = int.from_bytes(content[-12:-8].tobytes(), "little")
-        return _Embedded(self.file, content[max(0, len(content) - 12 - size) : -12], content)
+        return _Embedded(self.file, content=content[max(0, len(content) - 12 - size) : -12], mapping=content)
 
     def _items(self, start: int, stop: int) -> Iterator[tuple[Cells, bool]]:
         """The items in parts, each with whether it lies in the file as it is."""
@@ -216,11 +208,11 @@ def _frames(content: NDArray[np.uint8], count: int, start: int, stop: int) -> It
         raise ValueError(f"its frames have {end} of its {count} rows")
 
 
-def _column(serializer: str) -> Column:
+def _holds(serializer: str) -> Holds:
     kind, _, code = serializer.removeprefix("no_header_").partition(":")
     if kind in _TYPES:
-        return Column(serializer, "tokens" if not code or code in map(str, _TYPES[kind]) else "other")
-    return Column(serializer, "text" if kind == "str" else "bytes" if kind == "bytes" else "other")
+        return "tokens" if not code or code in map(str, _TYPES[kind]) else "other"
+    return "text" if kind == "str" else "bytes" if kind == "bytes" else "other"
 
 
 def _array(cells: Cells, serializer: str) -> tuple[Cells, np.dtype[Any]]:
@@ -235,13 +227,13 @@ def _array(cells: Cells, serializer: str) -> tuple[Cells, np.dtype[Any]]:
 
 
 def _value(cell: Cells, serializer: str) -> Any:
-    (content,) = cell.each()
-    if _column(serializer).holds == "tokens":
+    content = cell.value()
+    if _holds(serializer) == "tokens":
         try:
             cell, dtype = _array(cell, serializer)
         except ValueError:  # its header shows that it is not of integers
             return content
-        return np.frombuffer(cell.each()[0], dtype)
+        return np.frombuffer(cell.value(), dtype)
     if serializer in _SCALARS:
         return np.frombuffer(content, _SCALARS[serializer]).item()
     return content.decode(errors="replace") if serializer in ("str", "json") else content

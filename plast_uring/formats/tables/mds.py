@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DataError, RangeError, damaged
+from ...errors import DataError, damaged
 from ...files import File, Folder, paths
 from ...files.finder import indexes
 from ..layout import Request
 from .cells import MAX_FILE_BYTES, Cells, items_of, one_type, outline, require, unpack
-from .table import Column, Table, TokenRows, decoding
+from .columns import Column, Holds, Way
+from .table import Table, Texts, TokenRows, decoding
 
 NAME = "mds"
 RANK = 0
@@ -74,10 +75,8 @@ def _open(entry: dict[str, Any], stored: list[str], forms: list[dict[str, Any]])
 
 
 @dataclass(frozen=True)
-class MdsTable:
-    file: File
-    settings: dict[str, Any]
-    packed: bool
+class MdsTable(Table):
+    packed: bool = False
     is_outline: bool = False
 
     @property
@@ -90,18 +89,12 @@ class MdsTable:
         is_fixed = None not in self.settings["column_sizes"] and all(encoding.count(":") == 2 for encoding in arrays)
         return replace(self, is_outline=True) if is_fixed and not self.packed else None
 
-    def columns(self) -> dict[str, Column]:
-        return dict(zip(self.settings["column_names"], map(_column, self.settings["column_encodings"]), strict=True))
+    def all_columns(self) -> list[Column]:
+        named = zip(self.settings["column_names"], self.settings["column_encodings"], strict=True)
+        return [Column((name,), encoding, _holds(encoding)) for name, encoding in named]
 
     def count(self) -> int:
         return int(self.settings["samples"])
-
-    def row(self, number: int) -> dict[str, Any]:
-        if not 0 <= number < self.count():
-            raise RangeError(f"{self.file.path} has no row {number}")
-        with decoding(self.file.path):
-            sample = self._samples().only([number])
-            return {name: _value(self._cells(sample, name), column.type) for name, column in self.columns().items()}
 
     def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
         with decoding(self.file.path):
@@ -111,9 +104,13 @@ class MdsTable:
                 assert stored is not None
                 yield cells.as_tokens(stored, not self.packed)
 
-    def texts(self, column: str, start: int, stop: int) -> Iterator[list[bytes | None]]:
+    def texts(self, way: Way, start: int, stop: int) -> Iterator[Texts]:
         with decoding(self.file.path):
-            yield from self._cells(self._samples().only(slice(start, stop)), column).in_batches()
+            yield from self._cells(self._samples().only(slice(start, stop)), way[0]).as_texts(start)
+
+    def _row(self, number: int) -> dict[str, Any]:
+        sample = self._samples().only([number])
+        return {name: _value(self._cells(sample, name), column.type) for name, column in self.columns().items()}
 
     def _samples(self) -> Cells:
         entry = self.settings
@@ -130,11 +127,11 @@ class MdsTable:
         return samples.column(self.settings["column_sizes"], self.settings["column_names"].index(column))
 
 
-def _column(encoding: str) -> Column:
+def _holds(encoding: str) -> Holds:
     kind, *details = encoding.split(":")
     if kind == "ndarray":
-        return Column(encoding, "tokens" if not details or details[0] in _INTEGERS.values() else "other")
-    return Column(encoding, "text" if encoding == "str" else "bytes" if encoding == "bytes" else "other")
+        return "tokens" if not details or details[0] in _INTEGERS.values() else "other"
+    return "text" if encoding == "str" else "bytes" if encoding == "bytes" else "other"
 
 
 def _array(cells: Cells, encoding: str, types: dict[int, str]) -> tuple[Cells, np.dtype[Any]]:
@@ -161,8 +158,8 @@ def _value(cell: Cells, encoding: str) -> Any:
     kind, *details = encoding.split(":")
     if kind == "ndarray" and (not details or details[0] in _NUMBERS.values()):
         cell, dtype = _array(cell, encoding, _NUMBERS)
-        return np.frombuffer(cell.each()[0], dtype)
-    (content,) = cell.each()
+        return np.frombuffer(cell.value(), dtype)
+    content = cell.value()
     if kind == "int" or kind in _NUMBERS.values():
         return np.frombuffer(content, "<i8" if kind == "int" else kind).item()
     if kind == "json":

@@ -1,18 +1,22 @@
 """The part of a table that is the same for all formats that a library reads into Arrow's record batches."""
 
 import abc
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import DataError, RangeError
-from ...files import File
-from .table import ALL, Column, TokenRows, decoding
+from ...errors import DataError
+from .columns import Column, Holds, Way
+from .table import ALL, BATCH_ROWS, Table, Texts, TokenRows, decoding
 
-BATCH_ROWS = 512  # where a library lets us choose: documents may be long
+_LISTS = ("list", "large_list", "fixed_size_list", "list_view", "large_list_view")
+_HOLDS: dict[str, Holds] = {
+    **dict.fromkeys(("string", "large_string", "string_view"), "text"),
+    **dict.fromkeys(("binary", "large_binary", "binary_view", "null"), "binary"),
+}
+_OFFSETS = {"string": np.int32, "binary": np.int32, "large_string": np.int64, "large_binary": np.int64}
 
 
 class Records(NamedTuple):
@@ -21,10 +25,7 @@ class Records(NamedTuple):
     mapping: NDArray[np.uint8] | None = None  # of the whole file, if the batch may lie in it
 
 
-@dataclass(frozen=True)
-class RecordBatchTable(abc.ABC):
-    file: File
-
+class RecordBatchTable(Table):
     @abc.abstractmethod
     def schema(self) -> Any: ...
 
@@ -32,65 +33,39 @@ class RecordBatchTable(abc.ABC):
     def batches(self, column: str | None, start: int, stop: int) -> Iterator[Records]:
         """One column, or all, of exactly these rows."""
 
-    @property
-    def settings(self) -> Any:
-        return None
-
-    @property
-    def hashes(self) -> Mapping[str, str]:
-        return {}
-
-    def outlined(self) -> None:
-        return None
-
-    def columns(self) -> dict[str, Column]:
-        """A field of a struct is named by the way to it, with dots."""
+    def all_columns(self) -> list[Column]:
         with decoding(self.file.path):
-            fields = [(".".join(way), _column(kind)) for way, kind in _fields(self.schema(), ())]
-            if len(dict(fields)) < len(fields):
-                raise ValueError("two columns have the same name")
-            return dict(fields)
+            return list(_columns(self.schema(), ()))
 
     def count(self) -> int:
         with decoding(self.file.path):
             return sum(batch.rows.num_rows for batch in self.batches(self.schema().names[0], 0, ALL))
 
-    def row(self, number: int) -> dict[str, Any]:
-        with decoding(self.file.path):
-            for batch in self.batches(None, number, number + 1) if 0 <= number < self.count() else ():
-                batch.rows.validate(full=True)
-                return dict(batch.rows.to_pylist()[0])
-        raise RangeError(f"{self.file.path} has no row {number}")
-
     def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
         with decoding(self.file.path):
-            for lists, batch in self._arrays(column, start, stop):
-                if len(lists):
-                    yield self._rows(lists, batch, column, start)
+            way = self.columns()[column].way
+            for batch in self.batches(way[0], start, stop):
+                if len(lists := array_at(batch.rows, way)):
+                    yield self._token_rows(lists, batch, column, start)
                 start += len(lists)
 
-    def texts(self, column: str, start: int, stop: int) -> Iterator[list[bytes | None]]:
-        import pyarrow as pa
-
+    def texts(self, way: Way, start: int, stop: int) -> Iterator[Texts]:
         with decoding(self.file.path):
-            for texts, _ in self._arrays(column, start, stop):
-                # As bytes, so that a row which is not UTF-8 is one bad row, and not a damaged file.
-                kinds = {"string": pa.binary, "large_string": pa.large_binary, "string_view": pa.binary_view}
-                texts = texts.view(kinds[str(texts.type)]())
-                texts.validate(full=True)
-                for first in range(0, len(texts), BATCH_ROWS):
-                    yield texts[first : first + BATCH_ROWS].to_pylist()
+            for batch in self.batches(way[0], start, stop):
+                yield from texts_in(text_array(batch.rows, way), start, BATCH_ROWS)
+                start += batch.rows.num_rows
 
-    def _arrays(self, column: str, start: int, stop: int) -> Iterator[tuple[Any, Records]]:
-        top, *inner = {".".join(way): way for way, _ in _fields(self.schema(), ())}[column]
-        for batch in self.batches(top, start, stop):
-            batch.rows.validate()
-            array = batch.rows.column(0)
-            for name in inner:
-                array = array.flatten()[array.type.get_field_index(name)]  # a field of a null struct is null
-            yield array, batch
+    def check(self, columns: list[Column]) -> None:
+        with decoding(self.file.path):
+            for batch in self.batches(None, 0, ALL) if columns else ():
+                batch.rows.validate(full=True)
 
-    def _rows(self, lists: Any, batch: Records, column: str, first_row: int) -> TokenRows:
+    def _row(self, number: int) -> dict[str, Any]:
+        rows = next(self.batches(None, number, number + 1)).rows
+        rows.validate(full=True)
+        return dict(rows.to_pylist()[0])
+
+    def _token_rows(self, lists: Any, batch: Records, column: str, first_row: int) -> TokenRows:
         lists.validate(full=True)
         if hasattr(lists, "sizes"):  # list views, which may lie in any order
             values, lengths = lists.flatten(), numbers(lists.sizes)
@@ -122,23 +97,56 @@ def numbers(array: Any) -> NDArray[Any]:
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
-def _fields(parent: Any, above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def array_at(rows: Any, way: Way) -> Any:
+    """A column of a record batch."""
+    rows.validate()
+    array = rows.column(way[0])
+    for name in way[1:]:
+        array = array.flatten()[array.type.get_field_index(name)]  # a field of a null struct is null
+    return array
+
+
+def text_array(rows: Any, way: Way) -> Any:
+    """Views and dictionary indices that come straight from a file are checked before the library follows them."""
+    import pyarrow as pa
+
+    array = array_at(rows, way)
+    if str(array.type) == "string_view":  # as bytes, so that a row which is not UTF-8 is one bad row, and not damage
+        array = array.view(pa.binary_view())
+    array.validate(full=str(array.type) not in _OFFSETS)
+    return array
+
+
+def texts_in(array: Any, first_row: int, step: int) -> Iterator[Texts]:
+    """An array of strings, `step` rows at a time."""
+    import pyarrow as pa
+
+    for start in range(0, len(array), step):
+        part = array[start : start + step]
+        if str(part.type) not in _OFFSETS:
+            part = part.cast(pa.large_binary())
+        _, offset_buffer, data = part.buffers()
+        offsets = np.frombuffer(offset_buffer, _OFFSETS[str(part.type)], part.offset + len(part) + 1)[part.offset :]
+        content = memoryview(data or b"")
+        if offsets[0] < 0 or offsets[-1] > len(content) or (offsets[1:] < offsets[:-1]).any():
+            raise ValueError(f"the offsets from row {first_row + start + 1} on are out of order")
+        nulls = {i for i, null in enumerate(part.is_null().to_pylist()) if null} if part.null_count else ()
+        yield Texts(content, offsets[:-1], offsets[1:], first_row + start, nulls)
+
+
+def _columns(parent: Any, above: Way) -> Iterator[Column]:
     import pyarrow as pa
 
     for field in parent:
-        if pa.types.is_struct(field.type):
-            yield from _fields(field.type, (*above, field.name))
+        way, kind = (*above, field.name), field.type
+        if pa.types.is_struct(kind):
+            yield Column(way, str(kind), "columns")
+            yield from _columns(kind, way)
+        elif str(kind).partition("<")[0] in _LISTS:
+            yield Column(way, str(kind), "tokens" if pa.types.is_integer(kind.value_type) else "other")
         else:
-            yield (*above, field.name), field.type
-
-
-def _column(kind: Any) -> Column:
-    import pyarrow as pa
-
-    name = str(kind)
-    if name.partition("<")[0] in ("list", "large_list", "fixed_size_list", "list_view", "large_list_view"):
-        return Column(name, "tokens" if pa.types.is_integer(kind.value_type) else "other")
-    return Column(name, "text" if name in ("string", "large_string", "string_view") else "other")
+            values = kind.value_type if pa.types.is_dictionary(kind) else kind
+            yield Column(way, str(kind), _HOLDS.get(str(values), "other"))
 
 
 def trimmed(rows: Any, first: int, start: int, stop: int) -> Any:

@@ -1,24 +1,22 @@
 """What a format with rows and columns offers for each of its files."""
 
+import abc
+import collections
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..._gather import copy_ranges
-from ...errors import ArgumentError, PlastError, damaged, storage_error
+from ...errors import PlastError, RangeError, damaged, storage_error
 from ...files import File
+from .columns import Column, Way
 
 ALL = 2**62  # a row past any file's last
-_NEVER_TOKENS = ("token_type_ids", "position_ids", "segment_ids")  # nor is any mask
-_MAX_LISTED = 20
-
-
-class Column(NamedTuple):
-    type: str  # as the format spells it
-    holds: Literal["tokens", "bytes", "text", "other"]  # "tokens" is any array of integers
+BATCH_ROWS = 512  # where we may choose how many to decode at once: documents may be long
 
 
 class TokenRows(NamedTuple):
@@ -41,77 +39,80 @@ class TokenRows(NamedTuple):
         return tokens
 
 
-class Table(Protocol):
+class Texts(NamedTuple):
+    """The undecoded texts of consecutive rows, where they lie in some bytes."""
+
+    content: memoryview
+    starts: NDArray[np.integer[Any]]
+    ends: NDArray[np.integer[Any]]
+    first_row: int
+    nulls: Container[int] = ()  # counted from the first row
+
+
+@dataclass(frozen=True)
+class Table(abc.ABC):
     """One file. It holds nothing open, so it may be shared by threads and pickled."""
 
-    @property
-    def file(self) -> File: ...
+    file: File
+    settings: Any = None  # what an index says about the file, as plain JSON
 
-    @property
-    def settings(self) -> Any:
-        """What an index says about the file, as plain JSON, or None."""
+    @abc.abstractmethod
+    def all_columns(self) -> list[Column]:
+        """A column that holds columns is followed by those."""
+
+    @abc.abstractmethod
+    def count(self) -> int:
+        """The rows."""
+
+    @abc.abstractmethod
+    def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
+        """The rows from an entry up to another, or to `ALL`. `dtype` is for a column of bytes."""
+
+    @abc.abstractmethod
+    def texts(self, way: Way, start: int, stop: int) -> Iterator[Texts]:
+        """Any rows of a column of text."""
+
+    @abc.abstractmethod
+    def _row(self, number: int) -> dict[str, Any]: ...
 
     @property
     def hashes(self) -> Mapping[str, str]:
         """Stored checksums of the whole file, in hex, by algorithm."""
+        return {}
 
     def outlined(self) -> "Table | None":
         """If the file's head alone tells where the tokens lie: a table that reads only that, and has zeros for them."""
+        return None
 
-    def columns(self) -> dict[str, Column]: ...
-
-    def count(self) -> int:
-        """The rows."""
+    def columns(self) -> dict[str, Column]:
+        """Those that hold values, by name."""
+        columns = [column for column in self.all_columns() if column.holds != "columns"]
+        if len(by_name := {column.name: column for column in columns}) < len(columns):
+            raise damaged(self.file.path, "two columns have the same name")
+        return by_name
 
     def row(self, number: int) -> dict[str, Any]:
         """All columns of a row, as plain values and arrays. Pickles and images stay bytes."""
+        if not 0 <= number < self.count():
+            raise RangeError(f"{self.file.path} has no row {number}")
+        with decoding(self.file.path):
+            return self._row(number)
 
-    def tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
-        """The rows from an entry up to another, or to `ALL`. `dtype` is for a column of bytes."""
-
-    def texts(self, column: str, start: int, stop: int) -> Iterator[list[bytes | None]]:
-        """Any rows of a column of text, undecoded."""
-
-
-def token_column(table: Table, wanted: str | None, dtype: np.dtype[Any] | None) -> str:
-    columns, path = table.columns(), table.file.path
-    listing = list_columns(columns)
-    if wanted is None:
-        fitting = [name for name, column in columns.items() if column.holds == "tokens"]
-        fitting = [name for name in fitting if name not in _NEVER_TOKENS and not name.endswith("mask")]
-        fitting = fitting or [name for name, column in columns.items() if column.holds == "bytes"]
-        if len(fitting) > 1:
-            raise ArgumentError(f"several columns of {path} could hold the tokens. Pass column=. It has {listing}.")
-        if not fitting:
-            raise ArgumentError(
-                f"{path} has no column of tokens. It has {listing}. Text must go through pretokenize first, and a "
-                "pickle is never loaded."
-            )
-        wanted = fitting[0]
-    if wanted not in columns or columns[wanted].holds not in ("tokens", "bytes"):
-        problem = "does not hold arrays of integers" if wanted in columns else "is not there"
-        raise ArgumentError(f"column {wanted!r} of {path} {problem}. Pass another column=. It has {listing}.")
-    if columns[wanted].holds == "bytes" and dtype is None:
-        raise ArgumentError(
-            f"column {wanted!r} of {path} holds bytes, and their type is not recorded. If they are tokens, pass "
-            "dtype=; older releases of llm-foundry wrote 'int64'."
-        )
-    return wanted
-
-
-def list_columns(columns: Mapping[str, Column]) -> str:
-    names = [f"{name!r} ({column.type})" for name, column in columns.items()]
-    return ", ".join(names[:_MAX_LISTED]) + (", ..." if len(names) > _MAX_LISTED else "") or "no columns"
+    def check(self, columns: list[Column]) -> None:
+        """Read these columns, as far as that would show damage."""
+        for column in columns:
+            if column.holds == "text":
+                collections.deque(self.texts(column.way, 0, ALL), 0)
 
 
 @contextlib.contextmanager
-def decoding(path: str) -> Iterator[None]:
+def decoding(path: str, *unrelated: type[Exception]) -> Iterator[None]:
     """Report a failure to parse, a library's or our own ValueError, as damage to the file."""
     try:
         yield
-    except PlastError:
-        raise
     except Exception as error:
+        if isinstance(error, (PlastError, *unrelated)):
+            raise
         if isinstance(error, OSError) and error.errno:
             raise storage_error(error.errno, f"read {path}") from error
         reason = str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from ...errors import DataError
 from ...files import File, parallel, remote
+from .columns import choose_tokens
 from .scan_file import Scan
-from .table import ALL, Table, TokenRows, token_column
+from .table import ALL, Table, TokenRows
 
 BLOCK_BYTES = 2**20  # smaller row groups, batches and frames are decoded several at a time
 _SAMPLE_BYTES = 4096
@@ -35,7 +36,7 @@ class BlockHash:
 
 
 def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None) -> Scan:
-    column = token_column(table, column, dtype)
+    column = choose_tokens(table.file.path, table.columns(), column, dtype)
     outline = table.outlined() if remote.is_url(table.file.path) else None  # it spares the download
     parts = (rows for rows in (outline or table).tokens(column, dtype, 0, ALL) if len(rows.lengths))
     first = next(parts, None)

@@ -7,8 +7,8 @@ from ...errors import DependencyError
 from ...files import File, finder
 from ...files.finder import indexes
 from ..layout import Request
-from .record_batches import BATCH_ROWS, RecordBatchTable, Records
-from .table import Table, decoding
+from .record_batches import RecordBatchTable, Records
+from .table import BATCH_ROWS, Table, decoding
 
 NAME = "vortex"
 RANK = 2
