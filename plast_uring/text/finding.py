@@ -27,7 +27,7 @@ def find(
         raise
     files, passed_over = finder.walk(matches, _Formats(paths.real(out)))
     if not files:
-        raise MissingError(f"{matches[0].path} holds no text files. Name the files of a corpus, or their folder.")
+        raise MissingError(f"{matches[0][0]} holds no text files. Name the files of a corpus, or their folder.")
     return [_for_workers(File.at(path)) if remote.is_url(path) else path for path in files], passed_over
 
 

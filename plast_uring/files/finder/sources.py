@@ -6,7 +6,7 @@ import glob
 import itertools
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ... import arguments
 from ...errors import AccessError, ArgumentError, MissingError, trying_to
@@ -18,11 +18,7 @@ from .selection import Selection
 from .splits import one_split, splits_of
 
 S = TypeVar("S", bound=Selection)
-
-
-class Match(NamedTuple):
-    path: str  # absolute, or a `Url`
-    globbed: bool  # False if the user named it outright
+Match = tuple[str, bool]  # an absolute path or a `Url`, and whether a glob found it
 
 
 def expand(name: str, source: Any, opener: Opener, implied_suffix: str = "") -> list[Match]:
@@ -42,7 +38,7 @@ def expand(name: str, source: Any, opener: Opener, implied_suffix: str = "") -> 
 
 def selections(matches: list[Match], blank: S) -> Iterator[S]:
     """A copy of `blank` for each run of files, and for each folder, which is not listed yet."""
-    for are_folders, group in itertools.groupby(_datasets(matches), lambda match: paths.is_folder(match.path)):
+    for are_folders, group in itertools.groupby(_datasets(matches), lambda match: paths.is_folder(match[0])):
         places, globbed = zip(*group, strict=True)
         if not are_folders:
             yield dataclasses.replace(blank, files=places, by_name=not any(globbed))
@@ -55,27 +51,27 @@ def selections(matches: list[Match], blank: S) -> Iterator[S]:
 
 def _datasets(matches: list[Match]) -> Iterator[Match]:
     """An index stands for its folder, and a glob that takes in an index names that dataset once."""
-    folders = [os.path.dirname(match.path) for match in matches]
-    entered = {folder for folder, match in zip(folders, matches, strict=True) if match.globbed}
+    folders = [os.path.dirname(path) for path, _ in matches]
+    entered = {folder for folder, (_, globbed) in zip(folders, matches, strict=True) if globbed}
     indexed = {os.path.dirname(path) for path, globbed in matches if globbed and path.endswith(STAND_FOR_FOLDER)}
     last = None
-    for folder, match in zip(folders, matches, strict=True):
-        if match.globbed and match.path in entered:  # ** finds a folder, and then all that is in it
+    for folder, (path, globbed) in zip(folders, matches, strict=True):
+        if globbed and path in entered:  # ** finds a folder, and then all that is in it
             continue
-        if match.path.endswith(STAND_FOR_FOLDER) or (match.globbed and folder in indexed):
-            match = Match(Folder.around(match.path).path, match.globbed)
-        if not (match.globbed and match == last):
-            yield (last := match)
+        if path.endswith(STAND_FOR_FOLDER) or (globbed and folder in indexed):
+            path = Folder.around(path).path
+        if not (globbed and (path, globbed) == last):
+            yield (last := (path, globbed))
 
 
 def _on_disk(path: str) -> list[Match]:
     if os.path.lexists(path) or not urls.glob_pattern(path):
         with trying_to(f"open {path}"):
             os.stat(path)
-        return [Match(paths.absolute(path), False)]
+        return [(paths.absolute(path), False)]
     if not (found := glob.glob(path, recursive=True)):
         raise MissingError(f"no file matches {path}. Check the pattern and the working directory.")
-    return [Match(paths.absolute(match), True) for match in paths.natural_order(set(found))]
+    return [(paths.absolute(match), True) for match in paths.natural_order(set(found))]
 
 
 def _on_server(url: str, tree: Tree) -> list[Match]:
@@ -87,18 +83,18 @@ def _on_server(url: str, tree: Tree) -> list[Match]:
                 raise AccessError(tree.denials[url])
             hint = "" if tree.listing(url) is not None else " If it is a folder with no index page, name its files."
             raise MissingError(f"cannot open {url}: nothing is there. Check the URL.{hint}")
-        return [Match(Url(url, tree), False)]
+        return [(Url(url, tree), False)]
     top = url[: len(url) - len("/".join(parts[magic:]))]
     top = top if top.endswith("://") else top[:-1]
     if magic < len(parts) - 1 or "**" in parts:
         tree.list_all(top)
     if (listing := tree.listing(top)) is not None and parts[magic] in listing and tree.exists(url):
-        return [Match(Url(url, tree), False)]
+        return [(Url(url, tree), False)]
     if not (matches := list(dict.fromkeys(_glob(tree, top, parts[magic:])))):
         hint = "Check the pattern" if listing is not None else "The server gives no listing, so name the files"
         raise MissingError(f"no file matches {url}. {hint}.")
     tree.look_at(matches)
-    return [Match(Url(match, tree), True) for match in paths.natural_order(matches)]
+    return [(Url(match, tree), True) for match in paths.natural_order(matches)]
 
 
 def _glob(tree: Tree, folder: str, parts: list[str]) -> Iterator[str]:
