@@ -1,7 +1,7 @@
 """A folder of files that can be made again, within a limit, shared by the processes of a machine.
 
 An entry ends in the XXH3 of its content, and is made again if that is wrong. So it need not be synced to the disk.
-It is written as a draft, under a name that no other process uses, and then renamed. The lock of `NAME.lock` only spares
+It is written as a draft, under a name that no other process uses, and then renamed. A lock for each name only spares
 others the same work. What a killed process leaves is evicted like an entry.
 
 Nothing is pinned: a reader keeps an open file or a mapping, and makes an entry again if it has gone.
@@ -28,8 +28,8 @@ VERSION = 1
 CHECKSUM_BYTES = 8
 LEDGER_BYTES = 8
 _LEDGER = "ledger"  # at least the bytes in use: it is raised before a write, and set right by each eviction
-_ENTRY = re.compile(r"[0-9a-f]{32}\.[a-z]+[0-9]*(\.lock|(\.[0-9a-f]{32})?\.part)?")
-_UNFINISHED = (".lock", ".part")  # locked while their entry is being made
+_LOCKS = "locks"  # empty. Whoever makes an entry locks the byte that its name hashes to
+_ENTRY = re.compile(r"[0-9a-f]{32}\.[a-z]+[0-9]*((\.[0-9a-f]{32})?\.part)?")
 _PLAIN = ".whole"  # other libraries open these by name, so the checksum is an entry of its own
 _SLACK = 16  # an eviction frees one part in so many beyond the need, so that the folder is seldom listed
 
@@ -78,12 +78,9 @@ class Cache:
                 return content
             if not os.path.isdir(self.folder):
                 os.makedirs(self.folder, exist_ok=True)
-            with lock.held(turn := self.path(f"{name}.lock")):
-                try:
-                    content = self.find(name, accept, verify)
-                    return self._store(name, *make()) if content is None else content
-                finally:
-                    _remove(turn)
+            with lock.held_byte(self.path(_LOCKS), xxhash.xxh3_64_intdigest(name.encode()) >> 2):
+                content = self.find(name, accept, verify)
+                return self._store(name, *make()) if content is None else content
         except PlastError:
             raise
         except OSError as error:
@@ -105,7 +102,8 @@ class Cache:
         return True
 
     def discard(self, name: str) -> None:
-        _remove(self.path(name))
+        with contextlib.suppress(OSError):
+            os.unlink(self.path(name))
 
     def _map(self, name: str) -> Content | None:
         try:
@@ -133,7 +131,8 @@ class Cache:
         return stored[:size]
 
     def _write(self, name: str, size: int, parts: Iterable[Any]) -> Content:
-        with lock.held(draft := self.path(f"{name}.{uuid.uuid4().hex}.part")) as fd:
+        draft = f"{name}.{uuid.uuid4().hex}.part"
+        with lock.held(self.path(draft)) as fd:  # which tells an eviction that its writer is alive
             try:
                 self._reserve(fd, size)
                 with open(fd, "wb", closefd=False) as file:
@@ -142,9 +141,9 @@ class Cache:
                         raise AssertionError(f"{name} has {file.tell()} bytes in place of {size}")
                 stored = mapped_file(fd, size)
             except BaseException:
-                _remove(draft)
+                self.discard(draft)
                 raise
-            self._install(draft, self.path(name))
+            self._install(self.path(draft), self.path(name))
             return stored
 
     def _install(self, draft: str, path: str) -> None:
@@ -187,7 +186,7 @@ class Cache:
             if used <= goal:
                 break
             with contextlib.suppress(BlockingIOError, FileNotFoundError):
-                with lock.held(path, wait=False) if path.endswith(_UNFINISHED) else contextlib.nullcontext():
+                with lock.held(path, wait=False) if path.endswith(".part") else contextlib.nullcontext():
                     os.unlink(path)
                 used -= taken
                 self.evicted_at = time.monotonic()
@@ -200,8 +199,3 @@ class CacheError(StorageError):
 
 def _checksum_name(name: str) -> str:
     return f"{name.removesuffix(_PLAIN)}.checksum"
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)

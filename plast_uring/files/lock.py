@@ -8,7 +8,10 @@ import contextlib
 import errno
 import fcntl
 import os
+import struct
 from collections.abc import Iterator
+
+_RANGE = struct.Struct("hhqqi4x")  # struct flock: kind, whence, start, length, process
 
 
 def take(fd: int, *, shared: bool = False, wait: bool = True) -> bool:
@@ -38,6 +41,23 @@ def held(path: str | os.PathLike[str], *, shared: bool = False, wait: bool = Tru
             with contextlib.suppress(OSError):
                 fcntl.flock(fd, fcntl.LOCK_UN)  # closing would not do: a mapping or a forked child shares the lock
             os.close(fd)
+
+
+@contextlib.contextmanager
+def held_byte(path: str, byte: int) -> Iterator[None]:
+    """Lock one byte of a file, which may lie past its end. For many short locks that is cheaper than a file each."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        _set_byte(fd, byte, fcntl.F_WRLCK)
+        yield
+    finally:
+        _set_byte(fd, byte, fcntl.F_UNLCK)
+        os.close(fd)
+
+
+def _set_byte(fd: int, byte: int, kind: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLKW, _RANGE.pack(kind, os.SEEK_SET, byte, 1, 0))
 
 
 def _still_has_name(fd: int, path: str | os.PathLike[str]) -> bool:

@@ -83,6 +83,7 @@ def no_flock(monkeypatch):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(fcntl, "F_OFD_SETLKW", -1)  # which the kernel refuses
 
 
 def loader(data, config=None, **options):
@@ -301,7 +302,7 @@ def test_entries_of_the_first_release_are_made_again_or_evicted(cache_dir):
         Path(cache.path(name)).write_bytes(bytes(300))
     assert cache.fetch(f"{key(0)}.whole", lambda: (300, [b"x" * 300])).tobytes() == b"x" * 300
     cache.fetch(f"{key(3)}.block0", lambda: (984, [bytes(984)]))
-    assert sorted(os.listdir(cache.folder)) == [f"{key(3)}.block0", "ledger"]
+    assert sorted(os.listdir(cache.folder)) == [f"{key(3)}.block0", "ledger", "locks"]
 
 
 def test_without_locks_a_second_writer_cannot_touch_the_first_one_s_entry(cache_dir, no_flock):

@@ -157,10 +157,9 @@ def test_a_killed_process_leaves_nothing_in_the_way(site, tmp_path):
             assert rank.poll() is None
             time.sleep(0.01)
         rank.kill()
-    assert list(Path(pu.Config().cache_dir).rglob("*.lock"))
     site.proxy.fault = lambda request: None
     assert epoch(loader_of(site, url)) == counting()
-    assert not {".lock", ".part"} & {path.suffix for path in Path(pu.Config().cache_dir).rglob("*")}
+    assert not list(Path(pu.Config().cache_dir).rglob("*.part"))
 
 
 @on()
