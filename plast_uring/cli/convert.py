@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 
-from ..dataset import open_dataset, source_of
+from ..dataset import open_dataset
 from ..errors import printable
 from ..tools.convert import FORMATS, convert
 from . import opening
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     summary = convert(
-        source_of(open_dataset(args.sources, **opening.options(args))),
+        open_dataset(args.sources, **opening.options(args)),
         args.out,
         args.to,
         out_dtype=args.out_dtype,

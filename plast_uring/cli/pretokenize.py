@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--on-error", choices=options.ON_ERROR, default="raise", help="skip lists bad rows in DIR/bad_rows.jsonl")
     add("--shuffle-documents", type=int, metavar="SEED", help="shuffle whole documents across the corpus")
     add("--executor", choices=options.EXECUTORS, help="where the workers run (default: local)")
-    add("--task", metavar="I/N", help="run share I, from 0, of N: for a Slurm array")
+    add("--task", metavar="I/N", help="run part I, from 0, of N: for a Slurm array")
     opening.add_storage_options(add)
     add("--no-progress", dest="progress", action="store_false", help="show no progress bar")
 

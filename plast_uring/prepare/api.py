@@ -58,12 +58,12 @@ def pretokenize(
         overwrite: Replace what is in `out`, once the new dataset is complete.
         append: Add the inputs that the dataset in `out` does not have yet.
         executor: "ray" runs the workers on a Ray cluster, over shared storage.
-        task: "I/N" runs share I, from 0, of N. The share that ends last completes the dataset.
+        task: "I/N" runs part I, from 0, of N. The part that ends last completes the dataset.
         progress: Show a progress bar and a summary on stderr.
         storage_options: For URLs: fsspec's options, or those for each scheme under its name, or a filesystem.
 
     Returns:
-        The dataset. With `task`, None while other shares are unfinished.
+        The dataset. With `task`, None while other parts are unfinished.
     """
     given = locals().copy()
     from . import job, options  # a training run, and each worker, would pay for these imports

@@ -19,8 +19,8 @@ BAD_ROWS_SUFFIX = ".bad"  # a line of JSON for each: the piece's number in the u
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What all units of a job share."""
+class JobSettings:
+    """What is the same for all tasks of a job."""
 
     bos: int | None
     eos: int | None
@@ -33,7 +33,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Unit:
-    recipe: Recipe
+    settings: JobSettings
     name: str
     pieces: Sequence[Piece]
 
@@ -43,23 +43,23 @@ class Unit:
 
     @property
     def folder(self) -> str:
-        return self.recipe.folder
+        return self.settings.folder
 
     @property
     def doing(self) -> str:
         return f"read {corpus.name_of(self.pieces[0].file)}"
 
     def run(self, tools: Tools, prefix: str, report: Callable[[int], object]) -> Result:
-        tokenizer = dataclasses.replace(tools.tokenizer, bos=self.recipe.bos, eos=self.recipe.eos)
-        dtype = self.recipe.dtype
+        tokenizer = dataclasses.replace(tools.tokenizer, bos=self.settings.bos, eos=self.settings.eos)
+        dtype = self.settings.dtype
         characters = empty = bad = 0
         lines = [0] * len(self.pieces)
         listed: dict[str, int] = {}
-        with ShardWriter(self.folder, prefix, dtype, self.recipe.shard_size) as writer:
+        with ShardWriter(self.folder, prefix, dtype, self.settings.shard_size) as writer:
             for number, piece in enumerate(self.pieces):
                 for batch in tools.cursor.read(piece):
                     if batch.bad_rows:
-                        if not self.recipe.skip:
+                        if not self.settings.skip:
                             raise corpus.refusal(piece, batch)
                         listed[prefix + BAD_ROWS_SUFFIX] = self._list(prefix + BAD_ROWS_SUFFIX, number, batch.bad_rows)
                     tokens, lengths = tokenizer.documents(batch.texts, dtype, corpus.name_of(piece.file))

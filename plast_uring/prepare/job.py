@@ -22,7 +22,7 @@ from ..formats.tables import columns
 from ..text import corpus, finding, iterable
 from ..tokenizer import load, tokenizer_files
 from . import identity, output, report, shuffle, units
-from .encode import Recipe, Unit
+from .encode import JobSettings, Unit
 from .journal import Journal
 from .options import Options, check_for_iterable
 from .pool import Pool
@@ -36,7 +36,9 @@ def run(inputs: Any, out: arguments.PathLike, options: Options) -> Summary:
     if not remote.is_remote(out):
         return _run(inputs, out, options)
     if options.task:
-        raise ArgumentError("the shares of a task need a folder that all of them can lock, not a URL. Copy it later.")
+        raise ArgumentError(
+            "the parts of a job with task need a folder that all of them can lock, not a URL. Copy it later."
+        )
     with output.staged(out, options.storage_options, options.overwrite) as (folder, url):
         summary = _run(inputs, folder, options, url)
     return dataclasses.replace(summary, out=url, report=summary.report and f"{url}/{manifest.REPORT}")
@@ -58,8 +60,8 @@ def _run(inputs: Any, out: arguments.PathLike, options: Options, url: str | None
         already_done=job.already_done,
         files=sum(entry != identity.ITERABLE for entry in (content or job.wanted).job["inputs"]),
         documents=sum(shard.documents for shard in shards),
-        empty_documents=sum(part.empty_documents for part in counted),
-        bad_rows=sum(part.bad_rows for part in counted),
+        empty_documents=sum(each.empty_documents for each in counted),
+        bad_rows=sum(each.bad_rows for each in counted),
         report=str(destination.place / manifest.REPORT) if content and content.bad_rows else None,
         tokens=sum(shard.tokens for shard in shards),
         new_tokens=job.runner.new_tokens,
@@ -83,16 +85,20 @@ class _Job:
             check_for_iterable(options)
         found = finding.find(places, url or str(self._out), options.storage_options) if self._rows is None else ([], [])
         self._paths, self.passed_over = found
-        self._source = tokenizer_files.locate(options.tokenizer)
+        self._tokenizer_files = tokenizer_files.locate(options.tokenizer)
         self._base: Manifest | None = None  # the dataset that is appended to
-        self._share = options.task[0] if options.task else None
+        self._part = options.task[0] if options.task else None
         self.already_done = False
         self.journal = Journal(self._work)
-        self.executor: Executor = (RayPool if options.on_ray else Pool)(options.workers, self._source.definition)
-        self.runner = Runner(self.executor, self.journal, options.progress, self._source.definition is not None)
+        self.executor: Executor = (RayPool if options.on_ray else Pool)(
+            options.workers, self._tokenizer_files.definition
+        )
+        self.runner = Runner(
+            self.executor, self.journal, options.progress, self._tokenizer_files.definition is not None
+        )
 
     def run(self) -> Manifest | None:
-        """The dataset's manifest, or None if it waits for other shares."""
+        """The dataset's manifest, or None if it waits for other parts."""
         destination, options = self._destination, self._options
         has_dataset = os.path.exists(self._out / manifest.NAME)
         if options.overwrite or not has_dataset:
@@ -100,22 +106,22 @@ class _Job:
             self.executor.warm_up(1 + stored_bytes // units.unit_bytes(stored_bytes))
         self._all_files = corpus.examine_all(self._paths, options.reading)
         self._files = self._all_files  # those that are to be tokenized
-        self._tokenizer = load(self._source, options.bos, options.eos)
+        self._tokenizer = load(self._tokenizer_files, options.bos, options.eos)
         self._tokenizer.free_encoder()  # the workers have their own
         self._describe()
-        # Overwriting does not undo what this very job has completed: as another share, or as it was killed.
+        # Overwriting does not undo what this very job has completed: as another part, or as it was killed.
         anew = options.overwrite and not options.task and not destination.is_installing()
         if has_dataset and not os.path.exists(self._work) and (content := self._finished(anew)):
             self.already_done = True  # without a write, so the folder may be read-only
             return content
-        with destination.claim(self._share):
+        with destination.claim(self._part):
             with destination.turn():
                 if content := self._finished(anew):
                     self.already_done = True
                     return content
-                recipe = self._begin()
+                settings = self._begin()
             with self._keeping_finished_work():
-                return self._make(recipe)
+                return self._make(settings)
 
     def _describe(self) -> None:
         tokenizer, options = self._tokenizer, self._options
@@ -132,7 +138,7 @@ class _Job:
             return None
         if not os.path.exists(out / manifest.NAME):
             if not options.overwrite:
-                output.refuse_other_data(self._destination, self._source.definition)
+                output.refuse_other_data(self._destination, self._tokenizer_files.definition)
             return None
         try:
             found = identity.read(out)
@@ -150,7 +156,7 @@ class _Job:
             raise
         return found
 
-    def _begin(self) -> Recipe:
+    def _begin(self) -> JobSettings:
         """Take over the work that an earlier run of this job has left, if there is any."""
         options, journal = self._options, self.journal
         job = identity.settings(self.wanted) | {"append": self._base and xxhash.xxh3_64_hexdigest(self._base.encode())}
@@ -159,10 +165,10 @@ class _Job:
             job["inputs"] = [identity.entry(file) | {"modified_ns": corpus.stamp(file)} for file in self._files]
         earlier = journal.job()
         if earlier is None or earlier.get("inputs") == [identity.ITERABLE]:
-            if self._share is None:
+            if self._part is None:
                 journal.discard()
         elif change := identity.difference(earlier, job, journal.refused()) if earlier else "another release began it":
-            if not options.overwrite or (self._share is not None and self._destination.has_other_parts(self._share)):
+            if not options.overwrite or (self._part is not None and self._destination.has_other_parts(self._part)):
                 raise ExistsError(
                     f"{self._out} holds the unfinished work of another job: {change}. Run that job as it was, choose "
                     "another folder, or, once it has stopped, start anew with overwrite=True (--overwrite)."
@@ -171,13 +177,13 @@ class _Job:
         if earlier != job or not (self._work / publish.JOB_FILE).exists():
             journal.begin(job)
         bos, eos, dtype = self.wanted.bos, self.wanted.eos, np.dtype(self.wanted.dtype)
-        return Recipe(bos, eos, dtype, options.shard_size, options.skip, str(self._work), fingerprint)
+        return JobSettings(bos, eos, dtype, options.shard_size, options.skip, str(self._work), fingerprint)
 
     @contextlib.contextmanager
     def _keeping_finished_work(self) -> Iterator[None]:
         journal = self.journal
         journal.load(self._options.skip)
-        if self._share is None:
+        if self._part is None:
             journal.sweep()
         try:
             yield
@@ -185,34 +191,34 @@ class _Job:
             self.executor.close()
             if isinstance(error, DataError):
                 journal.refuse(os.path.basename(file.path) for file in self._files if corpus.is_blamed(file, error))
-            if self._share is None and not self._destination.is_installing():
+            if self._part is None and not self._destination.is_installing():
                 with contextlib.suppress(OSError):
                     has_work = any(result.shards for result in journal.finished.values())
                     journal.sweep() if has_work and self._rows is None else journal.discard()
             raise
 
-    def _make(self, recipe: Recipe) -> Manifest | None:
+    def _make(self, settings: JobSettings) -> Manifest | None:
         options, seed = self._options, self._options.shuffle_documents
-        first = recipe
+        first = settings
         if seed is not None:  # its shards are read whole by the shuffle
-            first = dataclasses.replace(recipe, shard_size=shuffle.part_bytes(sum(f.text_bytes for f in self._files)))
-        plan = units.cut(self._files, first)
+            first = dataclasses.replace(settings, shard_size=shuffle.held_bytes(sum(f.text_bytes for f in self._files)))
+        todo = units.cut(self._files, first)
         if self._rows is not None:
-            self.runner.tokenize(units.spooled(self._rows, options.reading.text_column, first, plan))
+            self.runner.tokenize(units.spooled(self._rows, options.reading.text_column, first, todo))
         else:
-            self.runner.tokenize(units.share(plan, *options.task) if options.task else plan)
+            self.runner.tokenize(units.part(todo, *options.task) if options.task else todo)
         with self._destination.turn() if options.task else contextlib.nullcontext():
             if options.task:
                 if content := self._finished(anew=False):
                     return content
                 self.journal.load(options.skip)
-            if (done := units.outcome(plan, self.journal.finished)) is None:
+            if (done := units.outcome(todo, self.journal.finished)) is None:
                 return None
             for file in self._files:
                 corpus.check_unchanged(file)
             content = self._count(done)
             if seed is not None:
-                shards = self.runner.shuffle(recipe, [result for _, result in done], seed)
+                shards = self.runner.shuffle(settings, [result for _, result in done], seed)
                 content = dataclasses.replace(content, shards=shards)
             self._install(content, done)
         return manifest.read(str(self._out))
@@ -237,4 +243,4 @@ class _Job:
             earlier = report.stored_lines(old_report) if base and old_report.exists() else ()
             durable.write_whole(self._work / manifest.REPORT, itertools.chain(earlier, report.lines(self._work, done)))
         content = identity.appended(base, content) if base else content
-        native.install(self._destination, content, self._source.definition, base)
+        native.install(self._destination, content, self._tokenizer_files.definition, base)

@@ -13,7 +13,7 @@ from ..text import corpus, plain
 
 ON_ERROR = ("raise", "skip")
 EXECUTORS = ("local", "ray")
-_MAX_SHARES = 2**20
+_MAX_PARTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -108,10 +108,10 @@ def _encoding(name: str, value: Any) -> str:
 
 
 def _task(name: str, value: Any) -> tuple[int, int]:
-    parts = value
+    numbers = value
     if isinstance(value, str) and (match := re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", value)):
-        parts = tuple(map(int, match.groups()))
-    if not isinstance(parts, tuple | list) or len(parts) != 2:
-        raise ArgumentError(f"{name} must be a share such as '0/8', the first of eight, not {value!r}")
-    count = arguments.integer(f"the number of shares in {name}", parts[1], 1, _MAX_SHARES)
-    return arguments.integer(f"{name}, whose {count} shares count from 0,", parts[0], 0, count - 1), count
+        numbers = tuple(map(int, match.groups()))
+    if not isinstance(numbers, tuple | list) or len(numbers) != 2:
+        raise ArgumentError(f"{name} must be a part such as '0/8', the first of eight, not {value!r}")
+    count = arguments.integer(f"the number of parts in {name}", numbers[1], 1, _MAX_PARTS)
+    return arguments.integer(f"{name}, whose {count} parts count from 0,", numbers[0], 0, count - 1), count

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Pipe, wait
 
 from ..errors import PlastError, WorkerError, trying_to
-from .dispatcher import Feed
+from .dispatcher import Dispatcher
 from .tasks import ONE_THREAD, Result, Task
 
 _PROGRAM = (
@@ -88,23 +88,23 @@ class Pool:
                 while len(self._workers) < min(count, self._size):
                     self._workers.append(_Worker(file.fileno()))
 
-    def run(self, feed: Feed) -> Iterator[Result | int]:
+    def run(self, dispatcher: Dispatcher) -> Iterator[Result | int]:
         """Gives results in any order, and in between how much of the running tasks is done."""
         while True:
             for number in range(self._size):
                 if number >= len(self._workers) or self._workers[number].task is None:
-                    if task := feed.take(number):
+                    if task := dispatcher.take(number):
                         self.warm_up(number + 1)
                         self._workers[number].give(task)
                     elif number >= len(self._workers):
                         break
             if not (busy := [worker for worker in self._workers if worker.task]):
                 return
-            feed.look_ahead()
+            dispatcher.look_ahead()
             ready = wait([worker.connection for worker in busy])
             for worker in busy:
                 if worker.connection in ready and (result := worker.receive()):
-                    feed.done(result)
+                    dispatcher.done(result)
                     yield result
             yield sum(worker.progress for worker in busy)
 

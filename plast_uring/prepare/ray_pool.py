@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import ArgumentError, PlastError, WorkerError
 from ..files.durable import sync
 from . import tasks
-from .dispatcher import Feed
+from .dispatcher import Dispatcher
 from .tasks import Result, Task
 
 _ATTEMPTS = 4  # of one task. If it loses that many workers, it is the likely cause
@@ -55,18 +55,18 @@ class RayPool:
     def warm_up(self, count: int) -> None:
         """Nothing: the cluster is left alone until it is sure that there is work."""
 
-    def run(self, feed: Feed) -> Iterator[Result | int]:
+    def run(self, dispatcher: Dispatcher) -> Iterator[Result | int]:
         ray = self._ray
         again: collections.deque[Task] = collections.deque()
         losses: collections.Counter[str | None] = collections.Counter()
         while True:
             # Only an actor that has started gets a task: one that waits for a core may never get it.
             for number in list(self._idle):
-                if task := again.popleft() if again else feed.take(number):
+                if task := again.popleft() if again else dispatcher.take(number):
                     self._idle.remove(number)
                     self._calls[self._actors[number].perform.remote(task)] = number, task
             if not again and not any(task for _, task in self._calls.values()):
-                if not (task := feed.take(0)):
+                if not (task := dispatcher.take(0)):
                     return
                 again.append(task)
             self._grow()
@@ -91,7 +91,7 @@ class RayPool:
                 del losses[None]
                 self._idle.append(number)
                 if answer:
-                    feed.done(answer)
+                    dispatcher.done(answer)
                     yield answer
                     yield 0
 

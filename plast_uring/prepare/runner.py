@@ -8,17 +8,17 @@ from ..errors import DataError
 from ..formats.native import ShardEntry
 from ..tokenizer import encoders
 from . import shuffle
-from .dispatcher import Feed
-from .encode import Recipe
+from .dispatcher import Dispatcher
+from .encode import JobSettings
 from .journal import Journal
 from .tasks import Result, Task
-from .units import Stream
+from .units import Series
 
 
 class Executor(Protocol):
     def warm_up(self, count: int) -> None: ...
 
-    def run(self, feed: Feed) -> Iterator[Result | int]: ...
+    def run(self, dispatcher: Dispatcher) -> Iterator[Result | int]: ...
 
     def close(self) -> None:
         """End all workers. Safe to repeat."""
@@ -32,19 +32,19 @@ class Runner:
         self._may_warn = uses_library
         self.reused = self.new_tokens = 0
 
-    def tokenize(self, plan: Iterable[Task | Stream]) -> None:
-        for result in self._run("Tokenizing", plan):
+    def tokenize(self, todo: Iterable[Task | Series]) -> None:
+        for result in self._run("Tokenizing", todo):
             self.new_tokens += sum(shard.tokens for shard in result.shards)
         self._may_warn = False
 
-    def shuffle(self, recipe: Recipe, tokenized: Sequence[Result], seed: int) -> list[ShardEntry]:
+    def shuffle(self, settings: JobSettings, tokenized: Sequence[Result], seed: int) -> list[ShardEntry]:
         journal = self._journal
-        deals = shuffle.deals(recipe, [shard for result in tokenized for shard in result.shards], seed)
+        deals = shuffle.deals(settings, [shard for result in tokenized for shard in result.shards], seed)
         undealt = {name for deal in deals if deal.name not in journal.finished for name in deal.shard.files()}
         if lost := [result for result in tokenized if undealt.intersection(_shard_files(result)) - result.files.keys()]:
             for result in lost:
                 journal.forget(result.name)
-            raise DataError(f"{recipe.folder} has lost files of the shuffle. Run the job again, which remakes them.")
+            raise DataError(f"{settings.folder} has lost files of the shuffle. Run the job again, which remakes them.")
         list(self._run("Shuffling 1/2", deals))
         for result in tokenized:  # so that the disk holds the tokens twice at most
             journal.release(result, _shard_files(result))
@@ -52,27 +52,27 @@ class Runner:
         list(self._run("Shuffling 2/2", gathers))
         return [shard for gather in gathers for shard in journal.finished[gather.name].shards]
 
-    def _run(self, title: str, plan: Iterable[Task | Stream]) -> Iterator[Result]:
+    def _run(self, title: str, todo: Iterable[Task | Series]) -> Iterator[Result]:
         from tqdm import tqdm
 
-        feed, done = Feed(plan, self._journal.finished), 0
+        dispatcher, done = Dispatcher(todo, self._journal.finished), 0
         live = self._progress and (sys.stderr.isatty() or "ipykernel" in sys.modules)
         interval_s = 0.2 if live else 30  # a log file gets a line now and then
-        self._may_warn = self._may_warn and not encoders.warn_if_slow(feed.left)
+        self._may_warn = self._may_warn and not encoders.warn_if_slow(dispatcher.left)
         style: dict[str, Any] = {"unit": "B", "unit_scale": True, "mininterval": interval_s, "miniters": 1}
-        total = feed.left or None  # an iterable's is not known
+        total = dispatcher.left or None  # an iterable's is not known
         with tqdm(None, title, total, disable=not self._progress, **style) as bar, self._journal.recording() as record:
-            for event in self._executor.run(feed):
+            for event in self._executor.run(dispatcher):
                 if isinstance(event, Result):
                     record.add(event)
                     done += event.size
-                    self._may_warn = self._may_warn and not encoders.warn_if_slow(done + feed.left)
+                    self._may_warn = self._may_warn and not encoders.warn_if_slow(done + dispatcher.left)
                     yield event
                 else:
-                    bar.total = total and max(done + feed.left, done + event)
+                    bar.total = total and max(done + dispatcher.left, done + event)
                     bar.update(done + event - bar.n)
             bar.total = done
-        self.reused += feed.reused
+        self.reused += dispatcher.reused
 
 
 def _shard_files(result: Result) -> list[str]:

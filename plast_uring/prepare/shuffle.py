@@ -21,18 +21,18 @@ from numpy.typing import NDArray
 from ..errors import DataError, trying_to
 from ..formats.native import INDEX, TOKENS, ShardEntry, ShardWriter, megatron_index
 from . import units
-from .encode import Recipe
+from .encode import JobSettings
 from .tasks import Result, Tools
 
-MIN_PART_BYTES = 8 * 2**20
-MAX_PART_BYTES = 512 * 2**20
+MIN_HELD_BYTES = 8 * 2**20
+MAX_HELD_BYTES = 512 * 2**20
 _BYTES_PER_DOCUMENT = 64  # of memory, beside its tokens
 _STEP_BYTES = 2**20
 
 
-def part_bytes(total_bytes: int) -> int:
-    """How much a worker holds at once. Each bucket is read from each shard, so small parts mean very many reads."""
-    return max(MIN_PART_BYTES, min(MAX_PART_BYTES, units.unit_bytes(total_bytes)))
+def held_bytes(total_bytes: int) -> int:
+    """How much a worker holds at once. Each bucket is read from each shard, so a small size means very many reads."""
+    return max(MIN_HELD_BYTES, min(MAX_HELD_BYTES, units.unit_bytes(total_bytes)))
 
 
 def keys(seed: int, first: int, count: int) -> NDArray[np.uint64]:
@@ -52,20 +52,20 @@ def _picked(
 ) -> Iterator[tuple[NDArray[Any], NDArray[np.int64]]]:
     """The documents that `order` names, and their lengths, a few at a time."""
     costs = np.cumsum(lengths[order] * tokens.itemsize + _BYTES_PER_DOCUMENT) // _STEP_BYTES
-    for part in np.split(order, np.flatnonzero(np.diff(costs)) + 1) if len(order) else ():
-        spans = zip(starts[part].tolist(), lengths[part].tolist(), strict=True)
-        yield np.concatenate([tokens[start : start + length] for start, length in spans]), lengths[part]
+    for chosen in np.split(order, np.flatnonzero(np.diff(costs)) + 1) if len(order) else ():
+        spans = zip(starts[chosen].tolist(), lengths[chosen].tolist(), strict=True)
+        yield np.concatenate([tokens[start : start + length] for start, length in spans]), lengths[chosen]
 
 
 @dataclass(frozen=True)
 class _Step:
-    recipe: Recipe
+    settings: JobSettings
     name: str
     size: int
 
     @property
     def folder(self) -> str:
-        return self.recipe.folder
+        return self.settings.folder
 
     @property
     def doing(self) -> str:
@@ -80,7 +80,7 @@ class Deal(_Step):
     buckets: int
 
     def run(self, tools: Tools, prefix: str, report: Callable[[int], object]) -> Result:
-        tokens = np.frombuffer(self._read(TOKENS), self.recipe.dtype)
+        tokens = np.frombuffer(self._read(TOKENS), self.settings.dtype)
         lengths = megatron_index.lengths_in(self._read(INDEX), self.shard.documents).astype(np.int64)
         starts = np.cumsum(lengths) - lengths
         key = keys(self.seed, self.first_document, len(lengths))
@@ -89,9 +89,9 @@ class Deal(_Step):
         path = os.path.join(self.folder, name := f"{prefix}.dealt")
         with trying_to(f"write {path}"), open(path, "wb") as file:
             offsets = [file.seek(8 * (self.buckets + 1))]
-            for part in np.split(order, np.searchsorted(key[order], lowest_keys)):
-                file.writelines((np.int64(len(part)).tobytes(), key[part].data, lengths[part].data))
-                file.writelines(picked.data for picked, _ in _picked(tokens, starts, lengths, part))
+            for chosen in np.split(order, np.searchsorted(key[order], lowest_keys)):
+                file.writelines((np.int64(len(chosen)).tobytes(), key[chosen].data, lengths[chosen].data))
+                file.writelines(picked.data for picked, _ in _picked(tokens, starts, lengths, chosen))
                 offsets.append(file.tell())
             file.seek(0)
             file.write(np.array(offsets, np.int64).data)
@@ -112,7 +112,7 @@ class Gather(_Step):
     bucket: int
 
     def run(self, tools: Tools, prefix: str, report: Callable[[int], object]) -> Result:
-        dtype, content = self.recipe.dtype, bytearray()
+        dtype, content = self.settings.dtype, bytearray()
         columns: list[tuple[NDArray[Any], ...]] = []
         for name in self.dealt:
             with trying_to(f"read {(path := os.path.join(self.folder, name))}"), open(path, "rb") as file:
@@ -126,23 +126,23 @@ class Gather(_Step):
         tokens = np.frombuffer(content, dtype)
         if lengths.sum() != len(tokens):
             raise DataError(f"a file in {self.folder} is damaged. Remove the folder, and run the job again.")
-        with ShardWriter(self.folder, prefix, dtype, self.recipe.shard_size) as writer:
+        with ShardWriter(self.folder, prefix, dtype, self.settings.shard_size) as writer:
             for documents in _picked(tokens, np.cumsum(lengths) - lengths, lengths, np.argsort(key)):
                 writer.add(*documents)
             shards = writer.finish()
         return Result(self.name, writer.sizes(), self.size, shards)
 
 
-def deals(recipe: Recipe, shards: Sequence[ShardEntry], seed: int) -> list[Deal]:
-    width = recipe.dtype.itemsize
+def deals(settings: JobSettings, shards: Sequence[ShardEntry], seed: int) -> list[Deal]:
+    width = settings.dtype.itemsize
     total = sum(shard.tokens * width + shard.documents * _BYTES_PER_DOCUMENT for shard in shards)
-    buckets = -(-total // part_bytes(total))
+    buckets = -(-total // held_bytes(total))
     contents = [(shard.tokens, shard.documents, *shard.files().values()) for shard in shards]
     corpus = xxhash.xxh3_128_hexdigest(str(contents).encode())
     tasks, first = [], 0
     for number, shard in enumerate(shards):
         name = f"deal-{corpus}-{seed}-{number}"
-        tasks.append(Deal(recipe, name, shard.tokens * width, shard, seed, first, buckets))
+        tasks.append(Deal(settings, name, shard.tokens * width, shard, seed, first, buckets))
         first += shard.documents
     return tasks
 
@@ -150,4 +150,4 @@ def deals(recipe: Recipe, shards: Sequence[ShardEntry], seed: int) -> list[Deal]
 def gathers(dealt: Sequence[Deal], results: Sequence[Result]) -> list[Gather]:
     first, files = dealt[0], [name for result in results for name in result.files]
     size = sum(deal.size for deal in dealt) // first.buckets
-    return [Gather(first.recipe, f"{first.name}-bucket-{i}", size, files, i) for i in range(first.buckets)]
+    return [Gather(first.settings, f"{first.name}-bucket-{i}", size, files, i) for i in range(first.buckets)]

@@ -9,7 +9,7 @@ _LISTED_FILES = 10
 
 @dataclass(frozen=True)
 class Summary:
-    """The counts are those of the whole dataset once it is `complete`, and before that those of all finished shares."""
+    """The counts are those of the whole dataset once it is `complete`, and before that those of all finished parts."""
 
     out: str
     complete: bool
@@ -30,7 +30,7 @@ class Summary:
 
     def __str__(self) -> str:
         rate = f" in {self.seconds:.1f} s, {self.new_tokens / self.seconds / 1e6:.1f} M tokens/s"
-        how = "Already done" if self.already_done else f"Done{rate}" if self.complete else f"Share done{rate}"
+        how = "Already done" if self.already_done else f"Done{rate}" if self.complete else f"Part done{rate}"
         source = f" from {self.files:,} file(s)" if self.files else ""
         lines = [
             f"{how}: {self.out}",
@@ -44,7 +44,7 @@ class Summary:
         if self.reused_units:
             lines.append(f"  went on from {self.reused_units:,} finished unit(s)")
         if not self.complete:
-            lines.append("  the dataset is complete once all shares are")
+            lines.append("  the dataset is complete once all parts are")
         lines += (f"  passed over: {path}" for path in self.passed_over[:_LISTED_FILES])
         if len(self.passed_over) > _LISTED_FILES:
             lines.append(f"  and {len(self.passed_over) - _LISTED_FILES:,} more, which --json lists")

@@ -57,7 +57,7 @@ class Task(Protocol):
         """Completes "while it ...", in a message."""
 
     def run(self, tools: Tools, prefix: str, report: Callable[[int], object]) -> Result:
-        """Write files whose names begin with `prefix`. `report` gets parts of `size` as they are done."""
+        """Write files whose names begin with `prefix`. `report` is told how much more of `size` is done."""
 
 
 def perform(task: Task, tools: Tools, report: Callable[[int], object]) -> Result | PlastError:

@@ -14,7 +14,7 @@ import xxhash
 
 from ..text import base, corpus, iterable
 from ..text.base import Piece, TextFile
-from .encode import Recipe, Unit
+from .encode import JobSettings, Unit
 from .tasks import Result
 
 _MIN_UNIT_BYTES = 2**20
@@ -23,17 +23,17 @@ _FEW_FILES = 64
 
 
 @dataclass(frozen=True)
-class Stream:
+class Series:
     """The units of a file whose length shows only as it is read. They go on until one of them meets the end.
 
     A worker passes over the text before its unit, and keeps its place for the next. So no text has to travel.
     """
 
-    recipe: Recipe
+    settings: JobSettings
     name: str
     file: TextFile
     unit_bytes: int
-    first: int = 0  # a share may have only every `step`th unit
+    first: int = 0  # a part may have only every `step`th unit
     step: int = 1
 
     @property
@@ -42,7 +42,7 @@ class Stream:
 
     def unit(self, number: int) -> Unit:
         piece = Piece(self.file, 0, number * self.unit_bytes, (number + 1) * self.unit_bytes, self.unit_bytes)
-        return Unit(self.recipe, f"{self.name}-{number}", [piece])
+        return Unit(self.settings, f"{self.name}-{number}", [piece])
 
 
 def unit_bytes(total_bytes: int) -> int:
@@ -53,7 +53,7 @@ def unit_bytes(total_bytes: int) -> int:
     return min(max(1 << math.isqrt(total_bytes << 18).bit_length() >> 1, _MIN_UNIT_BYTES), _MAX_UNIT_BYTES)
 
 
-def cut(files: Sequence[TextFile], recipe: Recipe) -> list[Unit | Stream]:
+def cut(files: Sequence[TextFile], settings: JobSettings) -> list[Unit | Series]:
     """Large files are split, and small ones share a unit."""
     limit = unit_bytes(sum(file.text_bytes for file in files))
     groups: list[list[Piece] | TextFile] = []
@@ -75,14 +75,14 @@ def cut(files: Sequence[TextFile], recipe: Recipe) -> list[Unit | Stream]:
 
     def name(content: object) -> str:
         """By content and not by number, so that the other files' units stay valid when one file is mended."""
-        digest = xxhash.xxh3_128_hexdigest(ascii((recipe.fingerprint, content)).encode())
+        digest = xxhash.xxh3_128_hexdigest(ascii((settings.fingerprint, content)).encode())
         seen[digest] += 1  # a list may name a file twice
         return f"{digest}-{seen[digest]}"
 
     return [
-        Stream(recipe, name((_content(group), limit)), group, limit)
+        Series(settings, name((_content(group), limit)), group, limit)
         if isinstance(group, TextFile)
-        else Unit(recipe, name([(_content(piece.file), piece.start, piece.stop) for piece in group]), group)
+        else Unit(settings, name([(_content(piece.file), piece.start, piece.stop) for piece in group]), group)
         for group in groups
     ]
 
@@ -91,38 +91,40 @@ def _content(file: TextFile) -> tuple[Any, ...]:
     return os.path.basename(file.path), file.size, file.sample_xxh3, corpus.stamp(file), file.format, file.column
 
 
-def spooled(rows: Iterator[Any], column: str | None, recipe: Recipe, made: list[Unit | Stream]) -> Iterator[Unit]:
+def spooled(
+    rows: Iterator[Any], column: str | None, settings: JobSettings, made: list[Unit | Series]
+) -> Iterator[Unit]:
     """The units of an iterable, which is walked as they are asked for. Each is also added to `made`."""
     batches, total = iterable.batches(rows, column), 0
     for number in itertools.count():
         name = f"rows-{os.urandom(8).hex()}-{number}"
-        piece = iterable.spool(os.path.join(recipe.folder, f"{name}.spool"), batches, unit_bytes(total))
+        piece = iterable.spool(os.path.join(settings.folder, f"{name}.spool"), batches, unit_bytes(total))
         if piece is None:
             return
         total += piece.size
-        made.append(unit := Unit(recipe, name, [piece]))
+        made.append(unit := Unit(settings, name, [piece]))
         yield unit
 
 
-def share(plan: Sequence[Unit | Stream], index: int, count: int) -> list[Unit | Stream]:
-    """One of `count` shares of about equal size. A stream is split only if it is too large for one."""
-    total = max(1, sum(entry.size for entry in plan))
+def part(todo: Sequence[Unit | Series], index: int, count: int) -> list[Unit | Series]:
+    """One of `count` parts of about equal size. A series is split only if it is too large for one."""
+    total = max(1, sum(entry.size for entry in todo))
     loads = [(0, number) for number in range(count)]
-    mine: dict[int, Unit | Stream] = {}
-    for place, entry in sorted(enumerate(plan), key=lambda item: -item[1].size):
-        ways = max(1, min(count, -(-2 * entry.size * count // total))) if isinstance(entry, Stream) else 1
+    mine: dict[int, Unit | Series] = {}
+    for place, entry in sorted(enumerate(todo), key=lambda item: -item[1].size):
+        ways = max(1, min(count, -(-2 * entry.size * count // total))) if isinstance(entry, Series) else 1
         for first, (load, number) in enumerate([heapq.heappop(loads) for _ in range(ways)]):
             heapq.heappush(loads, (load + entry.size // ways + 1, number))
             if number == index:
-                mine[place] = dataclasses.replace(entry, first=first, step=ways) if isinstance(entry, Stream) else entry
+                mine[place] = dataclasses.replace(entry, first=first, step=ways) if isinstance(entry, Series) else entry
     return [mine[place] for place in sorted(mine)]
 
 
-def outcome(plan: Sequence[Unit | Stream], finished: Mapping[str, Result]) -> list[tuple[Unit, Result]] | None:
+def outcome(todo: Sequence[Unit | Series], finished: Mapping[str, Result]) -> list[tuple[Unit, Result]] | None:
     """All units in the corpus's order, or None if one is not finished."""
     done = []
-    for entry in plan:
-        for unit in map(entry.unit, itertools.count()) if isinstance(entry, Stream) else [entry]:
+    for entry in todo:
+        for unit in map(entry.unit, itertools.count()) if isinstance(entry, Series) else [entry]:
             if (result := finished.get(unit.name)) is None:
                 return None
             done.append((unit, result))

@@ -226,7 +226,7 @@ class TestAppend:
         assert texts_of(pretokenize(new, tmp_path / "out", append=True)) == ["a", "b"]
 
 
-class TestShares:
+class TestParts:
     @pytest.mark.parametrize("count", [2, 7])
     def test_in_any_order_they_make_the_same_bytes_and_do_nothing_twice(self, tmp_path, mixed, capsys, count):
         order = random.Random(0).sample(range(count), count)
@@ -241,11 +241,11 @@ class TestShares:
     def test_side_by_side(self, tmp_path, mixed):
         base = [sys.executable, "-m", "plast_uring", "pretokenize", mixed.folder, "--out", tmp_path / "out"]
         flags = ["--tokenizer", "bytes", "--no-progress", "--workers", "1", "--overwrite", "--task"]
-        shares = [subprocess.Popen([*base, *flags, f"{i}/3"], stdout=subprocess.DEVNULL) for i in range(3)]
-        assert [share.wait() for share in shares] == [0] * 3
+        parts = [subprocess.Popen([*base, *flags, f"{i}/3"], stdout=subprocess.DEVNULL) for i in range(3)]
+        assert [part.wait() for part in parts] == [0] * 3
         assert contents(tmp_path / "out") == mixed.bytes
 
-    def test_a_share_of_another_job_is_refused_and_a_plain_run_does_the_rest(self, tmp_path, mixed):
+    def test_a_part_of_another_job_is_refused_and_a_plain_run_does_the_rest(self, tmp_path, mixed):
         assert pretokenize(mixed.folder, tmp_path, task="1/2") is None
         with raises(ValueError, "unfinished"):
             pu.open_dataset(tmp_path)
@@ -262,7 +262,7 @@ class TestShares:
 @pytest.mark.parametrize(("files", "sharing"), [(1, 4), (40, 1)])
 def test_workers_share_a_compressed_file_only_when_there_is_no_other(tmp_path, files, sharing):
     file = corpus.examine(str(write_jsonl(tmp_path / "a.jsonl", ["a"])), corpus.Reading())
-    source = dispatcher.Feed([units.Stream(None, str(i), file, 1) for i in range(files)], {})
+    source = dispatcher.Dispatcher([units.Series(None, str(i), file, 1) for i in range(files)], {})
     taken = [source.take(worker) for worker in range(4)]
     assert sum(unit.name.startswith("0-") for unit in taken) == sharing
     source.done(tasks.Result(taken[0].name, {}, 1, at_end=False, fraction=0.1))

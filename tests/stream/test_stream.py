@@ -516,7 +516,9 @@ def test_a_dataloader_works_without_workers_and_refuses_them(corpus, monkeypatch
 
     dataset = TokenDataset(stream(corpus[0]), seq_len=50, batch_size=4, output="tokens")
     with monkeypatch.context() as patch, raises(ValueError, "num_workers=0"):
-        patch.setattr("plast_uring.adapters.torch.get_worker_info", lambda: SimpleNamespace(id=0, num_workers=2, seed=0))
+        patch.setattr(
+            "plast_uring.adapters.torch.get_worker_info", lambda: SimpleNamespace(id=0, num_workers=2, seed=0)
+        )
         iter(dataset)
     batches = take(torch.utils.data.DataLoader(dataset, batch_size=None), 3)
     np.testing.assert_equal(np.array(batches), first(corpus[0], 3))

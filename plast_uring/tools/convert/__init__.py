@@ -2,10 +2,11 @@
 
 A format is a module here, listed in `job.FORMATS`. It has:
 
-- `NAME`, `DTYPES` (the narrowest first, each with its highest id) and `writes(name)`: whether a file could be its own.
+- `NAME`, and `DTYPES`: the narrowest first, each with its highest id.
+- `writes(name)`: whether it gives a file that name.
 - `MAX_DOCUMENT`: the most tokens in a document; and `WINDOW`, the length into which data without documents is cut.
-- `write(draft, runs, plan)`, which writes one shard to `draft` and returns what `finish` needs to know of it.
-- `finish(work, shards, plan)`, which gives each draft's name with its final name, in the order to install them.
+- `write(draft, stretches, conversion)`, which writes one shard and returns what `finish` needs to know of it.
+- `finish(work, shards, conversion)`, which gives each draft's name with its final name, in the order to install them.
 """
 
 from .job import FORMATS, Summary, convert

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ... import arguments, formats, progress
-from ...dataset import Source, documents
+from ...dataset import Dataset, documents, source_of
 from ...errors import ArgumentError, trying_to
 from ...files import durable, publish, remote
 from ...tokenizer import load, of_dataset
 from . import folder, to_llmc, to_native, to_parquet, to_plast
-from .reading import STEP, Plan, SourcePass
+from .reading import STEP, Conversion, SourcePass
 
 FORMATS: dict[str, Any] = {module.NAME: module for module in (to_native, to_plast, to_llmc, to_parquet)}
 
@@ -31,7 +31,7 @@ class Summary:
 
 
 def convert(
-    dataset: Source,
+    data: Dataset,
     out: arguments.PathLike,
     to: str,
     *,
@@ -42,6 +42,7 @@ def convert(
     storage_options: remote.StorageOptions | None = None,
 ) -> Summary:
     """Write the same tokens into a folder or URL. `shard_size` counts them uncompressed; None gives one shard."""
+    dataset = source_of(data)
     module = FORMATS[arguments.choice("to", to, FORMATS)]
     shard_bytes = arguments.MAX_INT if shard_size is None else arguments.size("shard_size", shard_size, 4)
     known = of_dataset(dataset.layout, None if tokenizer is None else load(tokenizer))
@@ -52,17 +53,17 @@ def convert(
         raise ArgumentError(f"{place} holds the source ({path}). Choose another folder for the output.")
     with destination.claim() as work:
         folder.replaced(destination, writers, definition, overwrite)
-        plan = Plan(dataset, np.dtype("uint8"), known)
-        plan.dtype = _dtype(plan, module, out_dtype)
-        plan.shard_tokens = shard_bytes // plan.dtype.itemsize
+        conversion = Conversion(dataset, np.dtype("uint8"), known)
+        conversion.dtype = _dtype(conversion, module, out_dtype)
+        conversion.shard_tokens = shard_bytes // conversion.dtype.itemsize
         publish.clear(work, keep=[publish.JOB_FILE])
         try:
             with progress.bar("Converting", dataset.num_tokens) as bar, trying_to(f"write to {place}"):
-                source = SourcePass(plan, module.DTYPES[plan.dtype.name], bar.update)
-                runs = source.runs(module.WINDOW, module.MAX_DOCUMENT)
-                by_shard = itertools.groupby(runs, lambda run: run.shard)
-                shards = [module.write(work / f"draft-{number}", own, plan) for number, own in by_shard]
-                names = module.finish(work, shards, plan)
+                reading = SourcePass(conversion, module.DTYPES[conversion.dtype.name], bar.update)
+                stretches = reading.stretches(module.WINDOW, module.MAX_DOCUMENT)
+                by_shard = itertools.groupby(stretches, lambda stretch: stretch.shard)
+                shards = [module.write(work / f"draft-{number}", own, conversion) for number, own in by_shard]
+                names = module.finish(work, shards, conversion)
             for draft in names:
                 durable.sync(work / draft)
             destination.install(names, folder.replaced(destination, writers, definition, overwrite))
@@ -70,17 +71,24 @@ def convert(
             with contextlib.suppress(OSError):
                 if not destination.is_installing():
                     publish.clear(work, keep=[publish.JOB_FILE])
-    count = source.documents if documents.are_known(dataset) else None
+    count = reading.documents if documents.are_known(dataset) else None
     files = list(names.values())
-    return Summary(place, to, plan.dtype.name, dataset.num_tokens, count, len(shards), files, _notes(plan, module))
+    return Summary(
+        place, to, conversion.dtype.name, dataset.num_tokens, count, len(shards), files, _notes(conversion, module)
+    )
 
 
-def _dtype(plan: Plan, module: Any, wanted: str | None) -> np.dtype[Any]:
+def _dtype(conversion: Conversion, module: Any, wanted: str | None) -> np.dtype[Any]:
     """The narrowest that holds the ids. Where nothing declares the highest, that may take a pass over the tokens."""
-    dataset, highest, limits = plan.dataset, plan.highest_declared, module.DTYPES
+    dataset, highest, limits = conversion.dataset, conversion.highest_declared, module.DTYPES
     names = list(limits) if wanted is None else [arguments.choice(f"out_dtype for {module.NAME}", wanted, limits)]
     narrow = limits[names[0]]
-    if len(names) > 1 and not plan.tokenizer and dataset.highest_id > narrow and dataset.layout.highest_id is None:
+    if (
+        len(names) > 1
+        and not conversion.tokenizer
+        and dataset.highest_id > narrow
+        and dataset.layout.highest_id is None
+    ):
         with progress.bar("Finding the highest id", dataset.num_tokens) as bar:
             for start in range(0, dataset.num_tokens, STEP):
                 tokens = dataset.read(start, min(start + STEP, dataset.num_tokens))
@@ -88,13 +96,13 @@ def _dtype(plan: Plan, module: Any, wanted: str | None) -> np.dtype[Any]:
                     break
                 bar.update(len(tokens))
     name = names[0] if highest <= narrow else names[-1]
-    if plan.highest_declared > limits[name]:
+    if conversion.highest_declared > limits[name]:
         raise ArgumentError(f"the ids of {dataset} go up to {highest}, which {name} cannot hold. Check --out-dtype.")
     return np.dtype(name)
 
 
-def _notes(plan: Plan, module: Any) -> list[str]:
-    dataset, layout, notes = plan.dataset, plan.dataset.layout, []
+def _notes(conversion: Conversion, module: Any) -> list[str]:
+    dataset, layout, notes = conversion.dataset, conversion.dataset.layout, []
     if (table := formats.table_of(layout, layout.shards[0])) and (others := set(table.columns()) - {layout.column}):
         notes.append(f"Only the column {layout.column!r} was written, and not {', '.join(map(repr, sorted(others)))}.")
     if module in (to_native, to_parquet) and not documents.are_known(dataset):
@@ -102,6 +110,6 @@ def _notes(plan: Plan, module: Any) -> list[str]:
         notes.append(f"The source does not record documents, so {result}. --eos cuts it after each such id.")
     if module in (to_plast, to_llmc) and dataset.num_documents is not None:
         notes.append("This format has no index: only a separator among the tokens shows where a document ends.")
-    if module is to_llmc and plan.dtype.itemsize > 2:
+    if module is to_llmc and conversion.dtype.itemsize > 2:
         notes.append("The shards are llm.c's uint32 variant, which its C loader does not read.")
     return notes

@@ -1,4 +1,4 @@
-"""The source of a conversion: one checked pass over its tokens, cut into shards and runs of whole documents."""
+"""The source of a conversion: one checked pass over its tokens, cut into shards and stretches of whole documents."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ STEP = 2**21  # tokens that are read at once
 
 
 @dataclass
-class Plan:
+class Conversion:
     """What a format's module may ask about the conversion."""
 
     dataset: Source
@@ -32,23 +32,23 @@ class Plan:
         return max(layout.highest_id or 0, layout.eos or 0, self.tokenizer.highest_id if self.tokenizer else 0)
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Consecutive documents with at most `STEP` tokens, or one that is longer."""
 
     shard: int
     lengths: NDArray[np.int64]
-    tokens: Iterator[NDArray[Any]]  # in parts of the output's type, to be used up before the next run
+    tokens: Iterator[NDArray[Any]]  # in parts of the output's type, to be used up before the next stretch
 
 
 class SourcePass:
-    def __init__(self, plan: Plan, limit: int, advance: Callable[[int], object]) -> None:
+    def __init__(self, conversion: Conversion, limit: int, advance: Callable[[int], object]) -> None:
         """`limit` is the highest id that the output can hold. `advance` is told the tokens that have been read."""
-        self._plan, self._dataset, self._limit, self._advance = plan, plan.dataset, limit, advance
+        self._conversion, self._dataset, self._limit, self._advance = conversion, conversion.dataset, limit, advance
         self._digest: Any = None  # of the shard that is being read, if it has been read from its start
         self.documents = 0
 
-    def runs(self, window: int, max_document: int) -> Iterator[Run]:
-        shard_tokens = self._plan.shard_tokens
+    def stretches(self, window: int, max_document: int) -> Iterator[Stretch]:
+        shard_tokens = self._conversion.shard_tokens
         shard = filled = start = 0
         for lengths in self._lengths(min(window, shard_tokens)):
             if lengths.max() > max_document:
@@ -63,7 +63,7 @@ class SourcePass:
                 room = min(STEP, max(0, shard_tokens - filled))
                 stop = max(first + 1, int(np.searchsorted(ends, start + room, "right")))
                 end = int(ends[stop - 1])
-                yield Run(shard, lengths[first:stop], self._tokens(start, end))
+                yield Stretch(shard, lengths[first:stop], self._tokens(start, end))
                 filled, start, first = filled + end - start, end, stop
             self.documents += len(lengths)
 
@@ -77,7 +77,7 @@ class SourcePass:
             yield np.diff(np.arange(start, stop, window), append=stop)
 
     def _tokens(self, start: int, stop: int) -> Iterator[NDArray[Any]]:
-        plan = self._plan
+        conversion = self._conversion
         while start < stop:
             number, within = self._dataset.shard_at(start)
             shard = self._dataset.layout.shards[number]
@@ -90,14 +90,17 @@ class SourcePass:
                     if self._digest.hexdigest() != shard.checksum:
                         raise damaged(shard.path, "its checksum is not the one in the manifest")
                     self._digest = None
-            plan.highest_seen = max(plan.highest_seen, int(tokens.max()))
-            place = f"{shard.path} has the id {plan.highest_seen} at token {within + int(tokens.argmax())}"
-            if plan.tokenizer and plan.highest_seen > plan.tokenizer.highest_id:
-                raise ArgumentError(f"{place}, and the tokenizer's ids end at {plan.tokenizer.highest_id}. Check both.")
-            if plan.highest_seen > self._limit:
+            conversion.highest_seen = max(conversion.highest_seen, int(tokens.max()))
+            place = f"{shard.path} has the id {conversion.highest_seen} at token {within + int(tokens.argmax())}"
+            if conversion.tokenizer and conversion.highest_seen > conversion.tokenizer.highest_id:
                 raise ArgumentError(
-                    f"{place}, and {plan.dtype} output holds ids up to {self._limit}. Check --dtype and --out-dtype."
+                    f"{place}, and the tokenizer's ids end at {conversion.tokenizer.highest_id}. Check both."
                 )
-            yield tokens.astype(plan.dtype, copy=False)
+            if conversion.highest_seen > self._limit:
+                raise ArgumentError(
+                    f"{place}, and {conversion.dtype} output holds ids up to {self._limit}. "
+                    "Check --dtype and --out-dtype."
+                )
+            yield tokens.astype(conversion.dtype, copy=False)
             self._advance(len(tokens))
             start += len(tokens)

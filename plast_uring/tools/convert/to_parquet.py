@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...errors import DependencyError
 from ...formats.tables import parquet
-from .reading import Plan, Run
+from .reading import Conversion, Stretch
 
 NAME = parquet.NAME
 DTYPES = {"int32": 2**31 - 1}
@@ -26,7 +26,7 @@ GROUP_TOKENS = 2**21  # the mean distance between the ends that a row group may 
 _FIRST_PYARROW = 21
 
 
-def write(draft: Path, runs: Iterable[Run], plan: Plan) -> str:
+def write(draft: Path, stretches: Iterable[Stretch], conversion: Conversion) -> str:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -41,7 +41,7 @@ def write(draft: Path, runs: Iterable[Run], plan: Plan) -> str:
         open(draft, "wb") as file,
         pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False, **options) as writer,
     ):
-        for tokens, lengths in _groups(runs):
+        for tokens, lengths in _groups(stretches):
             offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
             # From buffers, because `pa.array` would import pandas.
             values = pa.Array.from_buffers(pa.int32(), len(tokens), [None, pa.py_buffer(tokens)])
@@ -50,22 +50,22 @@ def write(draft: Path, runs: Iterable[Run], plan: Plan) -> str:
     return draft.name
 
 
-def finish(work: Path, shards: list[str], plan: Plan) -> dict[str, str]:
+def finish(work: Path, shards: list[str], conversion: Conversion) -> dict[str, str]:
     return {draft: f"data-{number:05d}-of-{len(shards):05d}.parquet" for number, draft in enumerate(shards)}
 
 
-def _groups(runs: Iterable[Run]) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]:
+def _groups(stretches: Iterable[Stretch]) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]:
     """A group ends at the first mark past a quarter of `GROUP_TOKENS`, and at the latest at eight times as many."""
     held: list[tuple[NDArray[np.int32], NDArray[np.int64]]] = []
-    start = 0  # of the group, counted from that of the run
-    for run in runs:
-        tokens, ends = np.concatenate([np.empty(0, np.int32), *run.tokens]), np.cumsum(run.lengths)
-        marked, first = _marked(tokens, run.lengths, ends), 0
+    start = 0  # of the group, counted from that of the stretch
+    for stretch in stretches:
+        tokens, ends = np.concatenate([np.empty(0, np.int32), *stretch.tokens]), np.cumsum(stretch.lengths)
+        marked, first = _marked(tokens, stretch.lengths, ends), 0
         while first < len(ends):
             sizes = ends[first:] - start
             (cuts,) = np.nonzero((marked[first:] & (sizes >= GROUP_TOKENS // 4)) | (sizes >= 8 * GROUP_TOKENS))
             stop = first + int(cuts[0]) + 1 if len(cuts) else len(ends)
-            held.append((tokens[max(0, start) : ends[stop - 1]], run.lengths[first:stop]))
+            held.append((tokens[max(0, start) : ends[stop - 1]], stretch.lengths[first:stop]))
             if len(cuts):
                 yield np.concatenate([own for own, _ in held]), np.concatenate([own for _, own in held])
                 held, start = [], int(ends[stop - 1])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ...formats import plast
-from .reading import Plan, Run
+from .reading import Conversion, Stretch
 
 NAME = plast.NAME
 DTYPES = {"uint32": 2**32 - 1}
@@ -14,12 +14,12 @@ MAX_DOCUMENT = 2**62
 WINDOW = 2**40
 
 
-def write(draft: Path, runs: Iterable[Run], plan: Plan) -> str:
+def write(draft: Path, stretches: Iterable[Stretch], conversion: Conversion) -> str:
     with open(draft, "wb") as file:
-        file.writelines(tokens.data for run in runs for tokens in run.tokens)
+        file.writelines(tokens.data for stretch in stretches for tokens in stretch.tokens)
     return draft.name
 
 
-def finish(work: Path, shards: list[str], plan: Plan) -> dict[str, str]:
+def finish(work: Path, shards: list[str], conversion: Conversion) -> dict[str, str]:
     """Shard 0 comes last: its absence shows, where that of the highest number would not."""
     return {draft: f"pretokenized_shard_{number}.bin" for number, draft in reversed(list(enumerate(shards)))}
