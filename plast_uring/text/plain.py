@@ -1,5 +1,6 @@
 """Plain text, with a document for each file, line or paragraph. Line ends become LF."""
 
+import codecs
 import re
 from collections.abc import Iterator
 
@@ -45,24 +46,25 @@ def _parse_lines(file: TextFile, data: bytes, first: int) -> TextBatch:
 def _paragraphs(text: opening.TextReader) -> Iterator[str | BadRow]:
     def paragraph() -> str | BadRow:
         try:
-            return base.checked("\n".join(held), text.encoding)
+            return base.decoded(b"\n".join(held), text.encoding)
         except RowProblem as problem:
             return problem.at(first)
 
-    held: list[str] = []
+    held: list[bytes] = []
     number = first = size = 0
     for _, data in lines.runs(text.reader):
         for stored in [None] if data is None else data.splitlines():
             number += 1
-            line = charsets.decode(stored, charsets.UTF8, "surrogateescape") if stored else ""
-            if stored is not None and not line.strip(BLANK):
+            # Files get joined, so any line may have a mark. To decode each line would halve the speed.
+            line = stored.removeprefix(codecs.BOM_UTF8) if stored else b""
+            if stored is not None and not line.strip():
                 if held:
                     yield paragraph()
                 held, size = [], 0
             elif size <= base.MAX_DOCUMENT_BYTES + 1:  # past that, the rest of the paragraph is dropped
                 first = first if held else number
-                size += base.END if stored is None else len(stored) + 1
-                held.append(line)
+                size += base.END if stored is None else len(line) + 1
+                held.append(line if held else stored or b"")  # the codec drops the first line's
                 if size > base.MAX_DOCUMENT_BYTES + 1:
                     held = []
                     yield base.too_long().at(first)

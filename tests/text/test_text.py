@@ -172,6 +172,28 @@ def test_arrow_is_read_whole_or_not_at_all(tmp_path, new):
             read(path)
 
 
+def test_an_arrow_file_is_read_by_its_footer(tmp_path):
+    path = write_rows(tmp_path / "a.arrow", ROWS, pa.ipc.new_file)
+    before, marker, after = path.read_bytes().rpartition(b"\xff\xff\xff\xff\0\0\0\0")
+    path.write_bytes(before + after)  # some writers do not end the stream in it
+    assert marker and read(path) == TEXTS
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "arrow"])
+def test_a_value_keeps_what_looks_like_a_byte_order_mark(tmp_path, suffix):
+    assert read(write_rows(tmp_path / f"a.{suffix}", [{"text": "\ufeffa"}])) == ["\ufeffa"]
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pq.ParquetWriter])
+def test_only_the_column_of_text_must_have_a_name_of_its_own(tmp_path, new):
+    table = pa.table([[1], [2], ["a"], ["b"], ["c"]], ["n", "n", "text", "twice", "twice"])
+    with new(str(path := tmp_path / "data"), table.schema) as writer:
+        writer.write_table(table)
+    assert read(path) == ["a"]
+    with raises(ValueError, "several columns named 'twice'"):
+        read(path, "twice")
+
+
 def test_a_saved_dataset_is_read_in_the_order_of_its_state(tmp_path):
     folder = tmp_path / "train"
     folder.mkdir()

@@ -83,6 +83,14 @@ def test_each_format_however_it_was_saved(write, name):
     )
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "line.txt", "paragraph.txt"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_with_a_mark_may_be_joined_and_the_mark_beats_the_encoding(write, name, encoding):
+    content, expected, options = FILES[name]
+    path = write(name, f"{content}\n".encode(encoding) * 2 + "\n".encode(encoding))
+    assert read(path, encoding="cp1252", **options) == expected * 2
+
+
 @pytest.mark.parametrize("name", ["a.json.gz", "a.zst", "a.jsonl.xz", "data"])
 def test_the_content_counts_and_not_the_name(write, name):
     assert read(write(name, jsonl(TEXTS))) == read(write(name, bz2.compress(jsonl(TEXTS).encode()))) == TEXTS

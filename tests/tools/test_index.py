@@ -194,6 +194,10 @@ def test_the_index_of_json_lines_has_their_rows(tmp_path, capsys, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(json_lines.LinesTable, "_lines", None)
         assert pu.Inspector(folder).summary()["rows"] == 6
+        about = scan_file.parse(np.fromfile(path := folder / offline_index.NAME, np.uint8))
+        with path.open("wb") as file:  # as 0.1.0 wrote it, with the place of each row
+            scan_file.write(file, about, [scan_file.Scan(e, {"rows": np.array([0, 22, 36])}) for e in about["files"]])
+        assert pu.Inspector(folder).summary()["rows"] == 6
     write_jsonl(folder / "c.jsonl", ["d"])
     with pytest.warns(RuntimeWarning, match="c.jsonl is not in it"):
         assert texts_of(pretokenize(folder, tmp_path / "out", workers=1)) == [*"abcabcd"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from ...errors import PlastError, printable, trying_to
+from ...errors import printable, trying_to
 from ...files import File, Folder, parallel, paths, remote
 from ...files.finder.selection import OFFLINE_INDEX
 from . import scan_cache, scan_file
@@ -57,13 +57,9 @@ def for_tokens(format: str, files: Sequence[File], column: str | None, whole: bo
 def check(files: Sequence[File]) -> None:
     """Warn if the folder's index is stale for those of its files that are of the indexed kind."""
     path = files[0].folder / NAME
-    try:
+    with scan_cache.parsing(path):
         names = [entry["name"] for entry in scan_file.parse(File.at(path).mapped())["files"]]
         suffixes = {os.path.splitext(name)[1] for name in names}
-    except PlastError:
-        raise
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise scan_cache.damaged_index(path, error) from None
     if alike := [file for file in files if os.path.splitext(file.path)[1] in suffixes]:
         load(alike, lambda about: True, whole=True)
 
@@ -78,16 +74,12 @@ def load(files: Sequence[File], suits: Callable[[dict[str, Any]], bool], whole: 
     if not paths.exists(path):
         return None
     content = File.at(path).mapped()
-    try:
+    with scan_cache.parsing(path):
         about = scan_file.parse(content)
         if not suits(about):
             return None
         by_path = {folder.inside(entry["name"]): entry for entry in about["files"]}
         problem = _staleness(files, by_path, whole)
-    except PlastError:
-        raise
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise scan_cache.damaged_index(path, error) from None
     if problem:
         message = f"the index {path} is stale: {problem}. The files are read in its place. Run `plast-uring index`."
         warnings.warn(printable(message), RuntimeWarning, stacklevel=2)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._memory import mapped_file
-from ...errors import DataError, printable, trying_to
+from ...errors import DataError, PlastError, printable, trying_to
 from ...files import File, Status, cache, parallel
 from ...files.cache import CacheError
 from ..layout import Boundaries
@@ -82,7 +82,7 @@ class Scans:
                 break
             except (ValueError, LookupError, TypeError) as error:
                 if results.is_index or last_try:
-                    raise damaged_index(results.path, error) from None
+                    raise _damaged_index(results.path, error) from None
                 with contextlib.suppress(OSError):
                     os.unlink(results.path)
                 self._results = None
@@ -118,7 +118,18 @@ class Scans:
         return StoredScans(store.path(name), content, (parsed[0] if parsed else scan_file.parse(content))["files"])
 
 
-def damaged_index(path: str, error: Exception) -> DataError:
+@contextlib.contextmanager
+def parsing(path: str) -> Iterator[None]:
+    """Report facts that are missing or make no sense as damage to the file that holds them."""
+    try:
+        yield
+    except PlastError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise _damaged_index(path, error) from None
+
+
+def _damaged_index(path: str, error: Exception) -> DataError:
     reason = f"it lacks {error}" if isinstance(error, KeyError) else error
     remedy = "Upgrade plast_uring, delete it" if isinstance(error, scan_file.NewerVersion) else "Delete it"
     return DataError(f"the index {path} cannot be used: {reason}. {remedy}, or run `plast-uring index` again.")

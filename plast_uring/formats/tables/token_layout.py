@@ -14,7 +14,7 @@ from ...files import cache
 from ...files.finder import indexes
 from ..layout import Layout, Request, Shard, Shards
 from . import offline_index, token_scan
-from .scan_cache import Documents, Scans, damaged_index, rises
+from .scan_cache import Documents, Scans, parsing, rises
 from .table import Table
 
 
@@ -28,7 +28,7 @@ def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
         functools.partial(offline_index.for_tokens, name, files, request.column, request.folder is not None),
     )
     results = scans.results
-    try:
+    with parsing(results.path):
         filled = [(file.path, facts) for file, facts in zip(files, results.entries, strict=True) if facts["tokens"]]
         if not filled:
             raise DataError(f"the dataset at {request.place} holds no tokens. Check the path, or write it again.")
@@ -42,10 +42,6 @@ def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
                     )
         dtype = arguments.integer_dtype(f"the type in {results.path}", first["dtype"])
         shards = [_shard(table, scans, number, dtype) for number, table in enumerate(tables)]
-    except (ArgumentError, DataError):
-        raise
-    except (ValueError, LookupError, TypeError) as error:
-        raise damaged_index(results.path, error) from None
     return Layout(name, dtype, Shards.of(shards), column=first["column"])
 
 
