@@ -315,7 +315,7 @@ def test_two_threads_open_the_same_name_on_different_servers(namesakes, monkeypa
 def test_tables_that_are_found_later_are_those_of_the_same_server(namesakes, is_open, in_thread):
     (ours, documents), (theirs, _) = namesakes
     contents = Contents("data", storage_options=ours)
-    contents = Contents(contents.dataset) if is_open else contents
+    contents = Contents(pu.Dataset(contents.dataset)) if is_open else contents
     pu.open_dataset("data", storage_options=theirs)
     with ThreadPoolExecutor(1) as thread:
         tables = thread.submit(lambda: contents.tables).result() if in_thread else contents.tables
