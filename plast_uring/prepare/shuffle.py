@@ -5,7 +5,8 @@ So the order depends on nothing else. It takes two passes over the tokens: `Deal
 the buckets, and `Gather` sorts one bucket from all that was dealt.
 
 A dealt file begins with the offsets of its buckets and of its end. A bucket has the number of its documents, their
-keys, their lengths, and their tokens. All but the tokens are 64-bit integers.
+keys, their lengths, and their tokens. All but the tokens are 64-bit integers. Tokens with a mask are dealt as 32
+bits, of which the highest, which no id uses, is set for a token that is trained on.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..errors import DataError, trying_to
-from ..formats.native import INDEX, TOKENS, ShardEntry, ShardWriter, megatron_index
+from ..formats.native import INDEX, MASK, TOKENS, ShardEntry, ShardWriter, megatron_index
 from . import units
 from .encode import JobSettings
 from .tasks import Result, Tools
@@ -28,6 +29,7 @@ MIN_HELD_BYTES = 8 * 2**20
 MAX_HELD_BYTES = 512 * 2**20
 _BYTES_PER_DOCUMENT = 64  # of memory, beside its tokens
 _STEP_BYTES = 2**20
+_TRAINED = np.uint32(2**31)
 
 
 def held_bytes(total_bytes: int) -> int:
@@ -62,6 +64,7 @@ class _Step:
     settings: JobSettings
     name: str
     size: int
+    has_masks: bool
 
     @property
     def folder(self) -> str:
@@ -81,6 +84,9 @@ class Deal(_Step):
 
     def run(self, tools: Tools, prefix: str, report: Callable[[int], object]) -> Result:
         tokens = np.frombuffer(self._read(TOKENS), self.settings.dtype)
+        if self.has_masks:
+            bits = np.unpackbits(np.frombuffer(self._read(MASK), np.uint8), count=len(tokens), bitorder="little")
+            tokens = tokens | bits * _TRAINED
         lengths = megatron_index.lengths_in(self._read(INDEX), self.shard.documents).astype(np.int64)
         starts = np.cumsum(lengths) - lengths
         key = keys(self.seed, self.first_document, len(lengths))
@@ -123,18 +129,22 @@ class Gather(_Step):
                 columns.append(tuple(np.frombuffer(file.read(8 * count), kind) for kind in (np.uint64, np.int64)))
                 content += file.read(stop - file.tell())
         key, lengths = map(np.concatenate, zip(*columns, strict=True))
-        tokens = np.frombuffer(content, dtype)
+        tokens = np.frombuffer(content, _TRAINED.dtype if self.has_masks else dtype)
         if lengths.sum() != len(tokens):
             raise DataError(f"a file in {self.folder} is damaged. Remove the folder, and run the job again.")
         with ShardWriter(self.folder, prefix, dtype, self.settings.shard_size) as writer:
-            for documents in _picked(tokens, np.cumsum(lengths) - lengths, lengths, np.argsort(key)):
-                writer.add(*documents)
+            for picked, own_lengths in _picked(tokens, np.cumsum(lengths) - lengths, lengths, np.argsort(key)):
+                if self.has_masks:
+                    writer.add((picked & ~_TRAINED).astype(dtype), own_lengths, picked >= _TRAINED)
+                else:
+                    writer.add(picked, own_lengths)
             shards = writer.finish()
         return Result(self.name, writer.sizes(), self.size, shards)
 
 
 def deals(settings: JobSettings, shards: Sequence[ShardEntry], seed: int) -> list[Deal]:
-    width = settings.dtype.itemsize
+    has_masks = any(shard.mask_xxh3 for shard in shards)
+    width = _TRAINED.itemsize if has_masks else settings.dtype.itemsize
     total = sum(shard.tokens * width + shard.documents * _BYTES_PER_DOCUMENT for shard in shards)
     buckets = -(-total // held_bytes(total))
     contents = [(shard.tokens, shard.documents, *shard.files().values()) for shard in shards]
@@ -142,7 +152,7 @@ def deals(settings: JobSettings, shards: Sequence[ShardEntry], seed: int) -> lis
     tasks, first = [], 0
     for number, shard in enumerate(shards):
         name = f"deal-{corpus}-{seed}-{number}"
-        tasks.append(Deal(settings, name, shard.tokens * width, shard, seed, first, buckets))
+        tasks.append(Deal(settings, name, shard.tokens * width, has_masks, shard, seed, first, buckets))
         first += shard.documents
     return tasks
 
@@ -150,4 +160,7 @@ def deals(settings: JobSettings, shards: Sequence[ShardEntry], seed: int) -> lis
 def gathers(dealt: Sequence[Deal], results: Sequence[Result]) -> list[Gather]:
     first, files = dealt[0], [name for result in results for name in result.files]
     size = sum(deal.size for deal in dealt) // first.buckets
-    return [Gather(first.settings, f"{first.name}-bucket-{i}", size, files, i) for i in range(first.buckets)]
+    return [
+        Gather(first.settings, f"{first.name}-bucket-{i}", size, first.has_masks, files, i)
+        for i in range(first.buckets)
+    ]

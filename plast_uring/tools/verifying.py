@@ -112,7 +112,7 @@ def _own_checks(request: Request, given: Tokenizer | None, limit: int | None) ->
 
     def check(entry: manifest.ShardEntry, report: Report) -> None:
         report.shards = 1
-        columns = manifest.Columns([entry.name], [entry.tokens], [entry.documents], [entry.xxh3], [entry.index_xxh3])
+        columns = manifest.Columns(*([value] for value in dataclasses.astuple(entry)))
         (shard,) = native.shards(folder, columns, dtype.itemsize, True)
         for name, checksum in entry.files().items():
             if not name.endswith(native.TOKENS):  # those are compared as they are read

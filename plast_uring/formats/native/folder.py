@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from ...errors import ArgumentError
 from ...files.durable import write_whole
 from ...files.publish import LocalDestination
 from . import manifest
@@ -38,6 +39,11 @@ def stage(work: Path, content: Manifest, definition: bytes | None, base: Manifes
 
     `base` is the dataset that the shards are to follow.
     """
+    if base and content.shards and base.has_masks != content.has_masks:
+        raise ArgumentError(
+            "a dataset cannot hold documents with loss masks and documents without. Write the new ones to a folder "
+            "of their own, and join the two in a Mixture."
+        )
     shards = list(base.shards if base else ())
     moves: dict[str, str] = {}
     taken = {shard.name for shard in shards}

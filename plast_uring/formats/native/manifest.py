@@ -14,11 +14,11 @@ from ...files import File, Folder, remote
 NAME = "manifest.json"
 REPORT = "bad_rows.jsonl"
 FORMAT = "plast_uring"
-VERSION = 1
+VERSION = 2  # only data with masks has it: a release that knows of none must not train on that data
 MAX_ID = {"uint16": 2**16 - 1, "uint32": 2**31 - 1}  # Megatron reads the wide form as signed
-TOKENS, INDEX = ".bin", ".idx"
+TOKENS, INDEX, MASK = ".bin", ".idx", ".mask"
 # The one list of a shard's files: each suffix, with the field of `ShardEntry` that has the file's checksum.
-SHARD_FILES = {TOKENS: "xxh3", INDEX: "index_xxh3"}
+SHARD_FILES = {TOKENS: "xxh3", INDEX: "index_xxh3", MASK: "mask_xxh3"}
 CHECKSUM = "manifest_xxh3"
 _MAX_COUNT = 2**58  # of tokens or documents, so that their bytes fit 64 bits
 
@@ -30,6 +30,7 @@ class ShardEntry:
     documents: int
     xxh3: str
     index_xxh3: str
+    mask_xxh3: str | None = None
 
     def files(self) -> dict[str, str]:
         """The name of each of its files, with its checksum. It lacks a file whose checksum is None."""
@@ -50,12 +51,20 @@ class Manifest:
     bad_rows: int = 0  # that were skipped; REPORT lists them
     boundaries: bool = True  # False: converted from data that has none, so the entries of an index are no documents
 
+    @property
+    def has_masks(self) -> bool:
+        """Either all shards have a mask, or none has."""
+        return any(shard.mask_xxh3 for shard in self.shards)
+
     def encode(self) -> bytes:
         content = dataclasses.asdict(self)
+        content["shards"] = [{k: v for k, v in shard.items() if v is not None} for shard in content["shards"]]
         if self.boundaries:
             del content["boundaries"]
         totals = {key: sum(shard[key] for shard in content["shards"]) for key in ("tokens", "documents")}
-        text = json.dumps({"format": FORMAT, "version": VERSION, **totals, **content}, indent=1)
+        text = json.dumps(
+            {"format": FORMAT, "version": VERSION if self.has_masks else 1, **totals, **content}, indent=1
+        )
         body = text.removesuffix("\n}").encode() + b",\n "
         return body + _ending(body)
 
@@ -74,6 +83,7 @@ class Columns(NamedTuple):
     documents: list[int]
     xxh3: list[str]
     index_xxh3: list[str]
+    mask_xxh3: list[str | None]
 
 
 def read(folder: str | Folder) -> Manifest:
@@ -139,6 +149,7 @@ def _parse(content: dict[str, Any]) -> tuple[Manifest, Columns]:
         _column(entries, "documents", int),
         _column(entries, "xxh3", str),
         _column(entries, "index_xxh3", str),
+        _column(entries, "mask_xxh3", str) if content["version"] > 1 else [None] * len(entries),
     )
     if len(set(shards.names)) < len(entries):
         raise ValueError("a shard is listed twice")

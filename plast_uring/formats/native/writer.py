@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..._memory import mapped_file
 from ...errors import storage_error, trying_to
 from . import megatron_index
-from .manifest import INDEX, SHARD_FILES, TOKENS, ShardEntry
+from .manifest import INDEX, MASK, SHARD_FILES, TOKENS, ShardEntry
 
 
 class _ShardFile:
@@ -35,6 +35,7 @@ class ShardWriter:
     """Writes `PREFIX_0`, `PREFIX_1`, ... A shard ends before the document that would take it past `shard_size`.
 
     Without that, all goes into one shard. It may hold a whole corpus, so the documents' lengths wait on disk.
+    A `mask` says of each token whether it is trained on. Pass one with all documents, or with none.
     """
 
     def __init__(self, folder: str, prefix: str, dtype: np.dtype[Any], shard_size: int | None = None) -> None:
@@ -47,6 +48,7 @@ class ShardWriter:
         self._files: dict[str, _ShardFile] = {}  # of the open shard, by suffix
         self._lengths: BinaryIO = tempfile.TemporaryFile(dir=folder) if shard_size is None else io.BytesIO()  # noqa: SIM115
         self._tokens = 0
+        self._odd_bits = np.empty(0, np.bool_)  # of the mask: they do not fill a byte yet
 
     def __enter__(self) -> Self:
         return self
@@ -57,11 +59,11 @@ class ShardWriter:
             with contextlib.suppress(OSError):
                 file.close()
 
-    def add(self, tokens: NDArray[Any], lengths: NDArray[np.int64]) -> None:
+    def add(self, tokens: NDArray[Any], lengths: NDArray[np.int64], mask: NDArray[np.bool_] | None = None) -> None:
         """Append documents, whose tokens lie back to back."""
         while len(lengths):
             if self._tokens + len(tokens) <= self._max_tokens:
-                self.write([tokens], lengths)
+                self.write([tokens], lengths, None if mask is None else [mask])
                 return
             ends = np.cumsum(lengths)
             fitting = int(np.searchsorted(ends, self._max_tokens - self._tokens, "right"))
@@ -69,16 +71,24 @@ class ShardWriter:
                 self._end_shard()
                 continue
             count = max(1, fitting)  # a document that is too long gets a shard to itself
-            self.write([tokens[: ends[count - 1]]], lengths[:count])
-            tokens, lengths = tokens[ends[count - 1] :], lengths[count:]
+            cut = ends[count - 1]
+            self.write([tokens[:cut]], lengths[:count], None if mask is None else [mask[:cut]])
+            tokens, lengths, mask = tokens[cut:], lengths[count:], None if mask is None else mask[cut:]
 
-    def write(self, parts: Iterable[NDArray[Any]], lengths: NDArray[np.int64]) -> None:
-        """Append documents to the open shard, whatever its size. Their tokens may come in any parts."""
+    def write(
+        self,
+        parts: Iterable[NDArray[Any]],
+        lengths: NDArray[np.int64],
+        mask_parts: Iterable[NDArray[np.bool_]] | None = None,
+    ) -> None:
+        """Append documents to the open shard, whatever its size. Their tokens and mask may come in any parts."""
         file = self._file(TOKENS)
         for tokens in parts:
             file.write(tokens.data)
             self._tokens += len(tokens)
         self._lengths.write(lengths.astype(np.int32).data)
+        for mask in mask_parts or ():
+            self._write_mask(mask)
 
     def finish(self) -> list[ShardEntry]:
         self._end_shard()
@@ -97,9 +107,18 @@ class ShardWriter:
             self._files[suffix] = _ShardFile(os.path.join(self._folder, self._name + suffix))
         return self._files[suffix]
 
+    def _write_mask(self, mask: NDArray[np.bool_]) -> None:
+        bits = np.concatenate([self._odd_bits, mask])
+        whole = len(bits) // 8 * 8
+        self._file(MASK).write(np.packbits(bits[:whole], bitorder="little").data)
+        self._odd_bits = bits[whole:]
+
     def _end_shard(self) -> None:
         if not self._files:
             return
+        if MASK in self._files:
+            assert 8 * self._files[MASK].file.tell() + len(self._odd_bits) == self._tokens, "one bit for each token"
+            self._write_mask(np.zeros(-self._tokens % 8, np.bool_))
         lengths = self._all_lengths()
         for part in megatron_index.encode(lengths, self._width):
             self._file(INDEX).write(part)
