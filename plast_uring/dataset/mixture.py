@@ -18,11 +18,13 @@ _Weights = Mapping[str, float]
 
 
 class Sources(NamedTuple):
-    """What a loader draws its rows from. A lone dataset has no names and no phases."""
+    """What a loader draws its rows from. A lone dataset has no names. Without phases, there are no weights."""
 
     sources: list[Source]
     names: list[str]
     phases: list[tuple[int, list[Fraction]]]  # each with its first position, and a weight for each source
+    order: int = 1  # unless the loader's argument or a state names another
+    phases_in_tokens: bool = False  # their starts count tokens, and not rows
 
 
 class Mixture:

@@ -1,6 +1,7 @@
 """The inside of a `Dataset`, for the rest of the package."""
 
 import copy
+import dataclasses
 import functools
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..errors import DataError
+from ..errors import DataError, StateError
 from ..files import parallel
 from ..formats import Layout
 from .extents import ExtentMap
@@ -43,6 +44,21 @@ class Source:
         part.num_documents = None if self.num_documents is None else len(documents)
         part._cut_from = self, tokens
         return part
+
+    def first_shards(self, count: int) -> "Source":
+        """This source as it was before an append, when its layout had only so many shards."""
+        return Source(dataclasses.replace(self.layout, shards=self.layout.shards.first(count)))
+
+    def before_append(self, num_tokens: int) -> list["Source"]:
+        """What this source may have been when it had so many tokens. Only a fingerprint tells whether it was."""
+        if self._cut_from:
+            raise StateError(
+                f"the state comes from other data than {self}. If shards were appended, this part of a split has "
+                "moved, and going on would mix training and validation data. Resume on a copy of the dataset from "
+                "before the append, or start a new run on split(..., seed=0), whose parts stay apart as data grows."
+            )
+        counts = np.flatnonzero(self.shard_starts[1:-1] == num_tokens) + 1  # several, if shards are empty
+        return [self.first_shards(count) for count in counts.tolist()]
 
     def __str__(self) -> str:
         if self._cut_from:

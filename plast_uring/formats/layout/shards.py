@@ -153,6 +153,18 @@ class Shards:
             functools.partial(_shard_among, parts, firsts),
         )
 
+    def first(self, count: int) -> "Shards":
+        return Shards(
+            FileList(self.files.paths[:count], self.files.table[:count]),
+            self.tokens[:count],
+            self.offsets[:count],
+            self.documents[:count],
+            self.index_times[:count],
+            self.digests[:count],
+            {number: shard for number, shard in self.unusual.items() if number < count},
+            self.make,
+        )
+
     @property
     def starts(self) -> NDArray[np.int64]:
         """Each one's first token, then the end."""
