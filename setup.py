@@ -67,7 +67,7 @@ def extensions() -> list[Extension]:
         Extension(
             ".".join(source.with_suffix("").parts),
             [str(source)],
-            include_dirs=[str(source.parent)],
+            include_dirs=[str(source.parent), "plast_uring"],
             depends=[str(header) for header in Path("plast_uring").rglob("*.h")],
             define_macros=[("_GNU_SOURCE", "1")],
             extra_compile_args=flags,

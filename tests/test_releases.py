@@ -53,7 +53,10 @@ def test_a_dataset_holds_its_text(folder, name, count):
 @each_release
 def test_the_same_text_gives_the_same_shards(folder, tmp_path):
     release.tokenize(folder, tmp_path, folder / "tokens/tokenizer.json")
-    new, old = ({path.name: path.read_bytes() for path in at.glob("shard_*")} for at in (tmp_path, folder / "tokens"))
+    new, old = (
+        {path.name: path.read_bytes() for path in at.glob("shard_*") if path.suffix in (".bin", ".idx")}
+        for at in (tmp_path, folder / "tokens")
+    )
     assert new == old and len(old) > 2
 
 

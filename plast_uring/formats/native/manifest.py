@@ -16,9 +16,10 @@ REPORT = "bad_rows.jsonl"
 FORMAT = "plast_uring"
 VERSION = 2  # only data with masks has it: a release that knows of none must not train on that data
 MAX_ID = {"uint16": 2**16 - 1, "uint32": 2**31 - 1}  # Megatron reads the wide form as signed
-TOKENS, INDEX, MASK = ".bin", ".idx", ".mask"
+TOKENS, INDEX, MASK, CHECKSUMS = ".bin", ".idx", ".mask", ".crc"
 # The one list of a shard's files: each suffix, with the field of `ShardEntry` that has the file's checksum.
-SHARD_FILES = {TOKENS: "xxh3", INDEX: "index_xxh3", MASK: "mask_xxh3"}
+# The order is part of the format (see sidecar.py), so new kinds go last. Only the first two are always there.
+SHARD_FILES = {TOKENS: "xxh3", INDEX: "index_xxh3", MASK: "mask_xxh3", CHECKSUMS: "crc_xxh3"}
 CHECKSUM = "manifest_xxh3"
 _MAX_COUNT = 2**58  # of tokens or documents, so that their bytes fit 64 bits
 
@@ -31,6 +32,7 @@ class ShardEntry:
     xxh3: str
     index_xxh3: str
     mask_xxh3: str | None = None
+    crc_xxh3: str | None = None
 
     def files(self) -> dict[str, str]:
         """The name of each of its files, with its checksum. It lacks a file whose checksum is None."""
@@ -84,6 +86,11 @@ class Columns(NamedTuple):
     xxh3: list[str]
     index_xxh3: list[str]
     mask_xxh3: list[str | None]
+    crc_xxh3: list[str | None]
+
+    @staticmethod
+    def of(entries: list[ShardEntry]) -> "Columns":
+        return Columns(*map(list, zip(*map(dataclasses.astuple, entries), strict=True)))
 
 
 def read(folder: str | Folder) -> Manifest:
@@ -150,6 +157,7 @@ def _parse(content: dict[str, Any]) -> tuple[Manifest, Columns]:
         _column(entries, "xxh3", str),
         _column(entries, "index_xxh3", str),
         _column(entries, "mask_xxh3", str) if content["version"] > 1 else [None] * len(entries),
+        _optional_column(entries, "crc_xxh3", str),
     )
     if len(set(shards.names)) < len(entries):
         raise ValueError("a shard is listed twice")
@@ -185,6 +193,13 @@ def _number(table: dict[str, Any], key: str, low: int, high: int = 2**62) -> int
 def _column(tables: list[Any], key: str, kind: type) -> list[Any]:
     values = list(map(itemgetter(key), tables))
     if set(map(type, values)) - {kind}:
+        raise ValueError(f"{key} is not of type {kind.__name__}")
+    return values
+
+
+def _optional_column(tables: list[Any], key: str, kind: type) -> list[Any]:
+    values = [table.get(key) for table in tables]
+    if set(map(type, values)) - {kind, type(None)}:
         raise ValueError(f"{key} is not of type {kind.__name__}")
     return values
 

@@ -8,24 +8,24 @@ from collections.abc import Iterable
 from typing import Any, BinaryIO, Self
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from ..._memory import mapped_file
 from ...errors import storage_error, trying_to
 from . import megatron_index
-from .manifest import INDEX, MASK, SHARD_FILES, TOKENS, ShardEntry
+from .manifest import CHECKSUMS, INDEX, MASK, SHARD_FILES, TOKENS, ShardEntry
+from .sidecar import Summer
 
 
 class _ShardFile:
     def __init__(self, path: str) -> None:
-        self.digest = xxhash.xxh3_64()
+        self.sums = Summer(os.path.dirname(path))
         with trying_to(f"write {path}"):
             self.file = open(path, "wb")  # noqa: SIM115
 
     def write(self, content: bytes | memoryview) -> None:
-        self.digest.update(content)
         try:
+            self.sums.update(content)
             self.file.write(content)
         except OSError as error:
             raise storage_error(error.errno, f"write {self.file.name}", str(error)) from error
@@ -55,7 +55,7 @@ class ShardWriter:
 
     def __exit__(self, *exception: object) -> None:
         """Closes a shard that an error has left open. Only `finish` completes one."""
-        for file in (self._lengths, *(own.file for own in self._files.values())):
+        for file in (self._lengths, *(part for own in self._files.values() for part in (own.file, own.sums))):
             with contextlib.suppress(OSError):
                 file.close()
 
@@ -122,10 +122,14 @@ class ShardWriter:
         lengths = self._all_lengths()
         for part in megatron_index.encode(lengths, self._width):
             self._file(INDEX).write(part)
+        for own in [self._files[suffix] for suffix in SHARD_FILES if suffix in self._files]:
+            with trying_to(f"write the checksums of {own.file.name}"):
+                for section in own.sums.section():
+                    self._file(CHECKSUMS).write(section)
         for suffix, own in self._files.items():
-            with trying_to(f"write {own.file.name}"), own.file:
+            with trying_to(f"write {own.file.name}"), own.file, contextlib.closing(own.sums):
                 self._sizes[self._name + suffix] = own.file.tell()
-        checksums = {SHARD_FILES[suffix]: own.digest.hexdigest() for suffix, own in self._files.items()}
+        checksums = {SHARD_FILES[suffix]: own.sums.digest.hexdigest() for suffix, own in self._files.items()}
         self._entries.append(ShardEntry(self._name, self._tokens, len(lengths), **checksums))
         self._files, self._tokens = {}, 0
         self._lengths.truncate(self._lengths.seek(0))
