@@ -6,6 +6,7 @@ import json
 
 from ..prepare import job, options
 from ..text import corpus, plain
+from ..tokenizer import SPECIAL_TOKENS
 from . import opening
 
 
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="of text files that are not Unicode, such as cp1252")
     add("--eos", type=_marker, default="auto", metavar="TOKEN", help="a token, an id, none or auto (the default)")
     add("--bos", type=_marker, default="auto", metavar="TOKEN", help="likewise; auto follows the tokenizer")
+    add("--special-tokens", choices=SPECIAL_TOKENS, default="text", help="parse gives text that spells one its id")
     add("--dtype", choices=("uint16", "uint32"), help="default: the narrowest that fits")
     add("--shard-size", default="2GiB", metavar="SIZE", help="the upper limit of a shard (default: 2GiB)")
     add("--workers", type=int, metavar="N", help="processes (default: one for each usable core)")

@@ -22,6 +22,7 @@ def pretokenize(
     encoding: str | None = None,
     eos: int | str | None = "auto",
     bos: int | str | None = "auto",
+    special_tokens: str = "text",
     dtype: DTypeLike | None = None,
     shard_size: int | str = "2GiB",
     workers: int | None = None,
@@ -50,6 +51,7 @@ def pretokenize(
         encoding: Of text files that are neither UTF-8 nor UTF-16 or UTF-32, such as "cp1252".
         eos: A token or an id; None for no marker; "auto" for the one declared beside the tokenizer.
         bos: Likewise; "auto" gives a BOS if the tokenizer adds one itself.
+        special_tokens: Text that spells one stays "text". With "parse" it becomes the token's id.
         dtype: "uint16" or "uint32". By default the narrowest that holds the highest id.
         shard_size: The upper limit of a `.bin`. A longer document gets a shard to itself.
         workers: Processes; by default one for each usable core. The output does not depend on it.

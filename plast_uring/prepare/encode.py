@@ -13,6 +13,7 @@ from ..errors import trying_to
 from ..formats.native import ShardWriter
 from ..text import corpus
 from ..text.base import BadRow, Piece
+from ..tokenizer import Tokenizer
 from .tasks import Result, Tools
 
 BAD_ROWS_SUFFIX = ".bad"  # a line of JSON for each: the piece's number in the unit, the row and the reason
@@ -29,6 +30,10 @@ class JobSettings:
     skip: bool
     folder: str
     fingerprint: str  # of all settings that shape the output
+    special_tokens: str = "text"
+
+    def applied_to(self, tokenizer: Tokenizer) -> Tokenizer:
+        return dataclasses.replace(tokenizer, bos=self.bos, eos=self.eos, special_tokens=self.special_tokens)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Unit:
         return f"read {corpus.name_of(self.pieces[0].file)}"
 
     def run(self, tools: Tools, prefix: str, report: Callable[[int], object]) -> Result:
-        tokenizer = dataclasses.replace(tools.tokenizer, bos=self.settings.bos, eos=self.settings.eos)
+        tokenizer = self.settings.applied_to(tools.tokenizer)
         dtype = self.settings.dtype
         characters = empty = bad = 0
         lines = [0] * len(self.pieces)

@@ -16,6 +16,7 @@ from ..text.base import TextFile
 
 ITERABLE = {"name": None}  # among the inputs; no two are known to be the same
 _MARKERS = ("tokenizer", "dtype", "bos", "eos")
+_UNLESS_RECORDED = {"special_tokens": "text"}
 
 
 def entry(file: TextFile) -> dict[str, Any]:
@@ -30,6 +31,7 @@ def settings(content: Manifest) -> dict[str, Any]:
 
 def difference(found: dict[str, Any], wanted: dict[str, Any], may_change: Collection[str] = ()) -> str | None:
     """How a job differs from the one that was `found`. Inputs with a name in `may_change` do not count."""
+    found, wanted = _UNLESS_RECORDED | found, _UNLESS_RECORDED | wanted
     for name, value in wanted.items():
         if name != "inputs" and found.get(name) != value:
             values = f" ({found.get(name)!r}, not {value!r})" if name not in ("tokenizer", "append") else ""
@@ -122,7 +124,9 @@ def to_append(out: Path, base: Manifest, wanted: Manifest, files: Sequence[TextF
 
 def appended(base: Manifest, added: Manifest) -> Manifest:
     """`added`, with the inputs and counts of both."""
-    job = {name: value if base.job.get(name) == value else "mixed" for name, value in added.job.items()}
+    old, new = (_UNLESS_RECORDED | content.job for content in (base, added))
+    job = {name: value if old.get(name) == value else "mixed" for name, value in new.items()}
+    job = {name: value for name, value in job.items() if (name, value) not in _UNLESS_RECORDED.items()}
     return dataclasses.replace(
         added,
         job=job | {"inputs": _inputs(base.job) + _inputs(added.job)},

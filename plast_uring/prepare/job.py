@@ -106,7 +106,7 @@ class _Job:
             self.executor.warm_up(1 + stored_bytes // units.unit_bytes(stored_bytes))
         self._all_files = corpus.examine_all(self._paths, options.reading)
         self._files = self._all_files  # those that are to be tokenized
-        self._tokenizer = load(self._tokenizer_files, options.bos, options.eos)
+        self._tokenizer = load(self._tokenizer_files, options.bos, options.eos, options.special_tokens)
         self._tokenizer.free_encoder()  # the workers have their own
         self._describe()
         # Overwriting does not undo what this very job has completed: as another part, or as it was killed.
@@ -177,7 +177,9 @@ class _Job:
         if earlier != job or not (self._work / publish.JOB_FILE).exists():
             journal.begin(job)
         bos, eos, dtype = self.wanted.bos, self.wanted.eos, np.dtype(self.wanted.dtype)
-        return JobSettings(bos, eos, dtype, options.shard_size, options.skip, str(self._work), fingerprint)
+        return JobSettings(
+            bos, eos, dtype, options.shard_size, options.skip, str(self._work), fingerprint, options.special_tokens
+        )
 
     @contextlib.contextmanager
     def _keeping_finished_work(self) -> Iterator[None]:

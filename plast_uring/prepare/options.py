@@ -10,6 +10,7 @@ from .. import arguments
 from ..errors import ArgumentError, ArgumentTypeError
 from ..formats.native import manifest
 from ..text import corpus, plain
+from ..tokenizer import SPECIAL_TOKENS
 
 ON_ERROR = ("raise", "skip")
 EXECUTORS = ("local", "ray")
@@ -22,6 +23,7 @@ class Options:
     reading: corpus.Reading
     eos: int | str | None
     bos: int | str | None
+    special_tokens: str
     dtype: str | None
     shard_size: int
     workers: int | None
@@ -37,6 +39,8 @@ class Options:
     def recorded(self) -> dict[str, Any]:
         """Those that shape the output, and that the manifest has no other place for."""
         reading = {name: value for name, value in dataclasses.asdict(self.reading).items() if name != "text_column"}
+        if self.special_tokens != "text":  # so that the jobs of 0.1.0, which lack the key, are known again
+            reading["special_tokens"] = self.special_tokens
         return {"shard_size": self.shard_size, "shuffle_documents": self.shuffle_documents, **reading}
 
 
@@ -49,6 +53,7 @@ def check(given: dict[str, Any]) -> Options:
         reading=check_reading(given),
         eos=given["eos"],
         bos=given["bos"],
+        special_tokens=arguments.choice("special_tokens", given["special_tokens"], SPECIAL_TOKENS),
         dtype=optional("dtype", _dtype),
         shard_size=arguments.size("shard_size", given["shard_size"]),
         workers=optional("workers", arguments.integer, 1),

@@ -17,7 +17,7 @@ class TextStream(OnTheFly):
 
     Args:
         source: A file, folder (searched recursively), glob or URL, or a list of them.
-        tokenizer, text_column, text_format, document_per, encoding, eos, bos: As for `pretokenize`.
+        tokenizer, text_column, text_format, document_per, encoding, eos, bos, special_tokens: As for `pretokenize`.
         on_error: "skip" leaves out bad rows, warns of them, and counts them in the loader's `stats`.
         scan_options: A `pyarrow.dataset.ParquetFragmentScanOptions`, for Parquet files. It changes no batch.
         config: A `Config` or the path of a TOML file, for the cache and for requests.
@@ -35,6 +35,7 @@ class TextStream(OnTheFly):
         encoding: str | None = None,
         eos: int | str | None = "auto",
         bos: int | str | None = "auto",
+        special_tokens: str = "text",
         on_error: str = "raise",
         scan_options: Any = None,
         config: Config | arguments.PathLike | None = None,
@@ -43,7 +44,7 @@ class TextStream(OnTheFly):
         given = locals().copy()
         from ..prepare import options  # a run on token shards would pay for these imports
         from ..text import finding
-        from ..tokenizer import load
+        from ..tokenizer import SPECIAL_TOKENS, load
         from . import files
 
         if not isinstance(source, str | os.PathLike | list | tuple) and not remote.is_remote(source):
@@ -56,11 +57,12 @@ class TextStream(OnTheFly):
                 f"scan_options must be a pyarrow.dataset.ParquetFragmentScanOptions, not {type(scan_options).__name__}"
             )
         skip = arguments.choice("on_error", on_error, options.ON_ERROR) == "skip"
+        arguments.choice("special_tokens", special_tokens, SPECIAL_TOKENS)
         reading = options.check_reading(given)
         paths, _ = finding.find(source, os.devnull, storage_options, resolve(config, None))
         with ThreadPoolExecutor(1) as thread:  # loading a tokenizer and waiting for a server take about as long
             opened = thread.submit(files.Files, paths, reading, scan_options, skip=skip)
-            self._tokenizer = load(tokenizer, bos, eos)
+            self._tokenizer = load(tokenizer, bos, eos, special_tokens)
             _ = self._tokenizer.fingerprint  # made here, so that state_dict stays quick
             self._files = opened.result()
 

@@ -19,9 +19,9 @@ MAX_LANES = 2**20
 
 
 def _settings(files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int) -> dict[str, Any]:
-    markers = tokenizer
     settings = {"seq_len": seq_len, "seed": schedule.seed, "shuffle": schedule.shuffle}
-    return {**settings, "bos": markers.bos, "eos": markers.eos, **dataclasses.asdict(files.reading)}
+    markers = {"bos": tokenizer.bos, "eos": tokenizer.eos, "special_tokens": tokenizer.special_tokens}
+    return {**settings, **markers, **dataclasses.asdict(files.reading)}
 
 
 def save(files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int, progress: Progress) -> dict[str, Any]:
@@ -78,6 +78,7 @@ def _check(state: Any, files: Files, tokenizer: Tokenizer, settings: dict[str, A
     check_version(state, VERSION)
     if "text" not in state:
         refuse(["it comes from token shards, not from a TextStream"])
+    state = {"special_tokens": "text"} | state  # 0.1.0 had no choice
     differences = [
         f"{name} is {state[name]!r} in the state and {value!r} here"
         for name, value in settings.items()

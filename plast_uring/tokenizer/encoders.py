@@ -1,21 +1,33 @@
 """Text to ids, behind one interface: `tokenizers` 1.0, its older API, and our own `bytes`."""
 
+import threading
 import warnings
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
+
+from ._join import join_exported, join_flat
+
+Documents = tuple[NDArray[Any], NDArray[np.int64]]  # the tokens of all back to back, and the length of each
 
 BYTES_EOS = "<eos>"
 LARGE_JOB_BYTES = 32 * 2**20  # a quarter of a minute on one core with the older API
 
 
-class Encoder(Protocol):
-    def encode(self, texts: list[str]) -> tuple[list[Any], int]:
-        """A DLPack source of int64 ids for each text that has any, and the number of all ids.
+class Form(NamedTuple):
+    """How texts become documents."""
 
-        No special tokens are added, and there is no truncation or padding. Text that spells a special one stays text.
-        """
+    dtype: np.dtype[Any] = np.dtype(np.uint32)
+    bos: int | None = None
+    eos: int | None = None
+    parse: bool = False  # whether text that spells a special token becomes its id
+
+
+class Encoder(Protocol):
+    def encode(self, texts: list[str], form: Form) -> Documents:
+        """A text that gives no ids gets no markers, and the length 0. There is no truncation or padding."""
 
     def with_own_markers(self, text: str) -> list[int]:
         """Ids as the tokenizer would give them to a model."""
@@ -66,14 +78,34 @@ def warn_if_slow(text_bytes: int) -> bool:
     return True
 
 
-def _arrays(rows: Iterable[Any]) -> tuple[list[Any], int]:
-    arrays = [np.array(ids, np.int64) for ids in rows if len(ids)]
-    return arrays, sum(map(len, arrays))
+def joined(write: Callable[..., None], ids: Any, counts: NDArray[np.int64], form: Form) -> Documents:
+    """Documents from the ids of some texts, in the shape that `write` takes, and the number that each text has."""
+    bos, eos = (-1 if marker is None else marker for marker in (form.bos, form.eos))
+    lengths = counts + (counts > 0) * ((bos >= 0) + (eos >= 0))
+    tokens = np.empty(lengths.sum(), form.dtype)
+    write(ids, counts, bos, eos, tokens)
+    return tokens, lengths
+
+
+def from_rows(rows: Sequence[Any], form: Form) -> Documents:
+    """From a list or an array of ids for each text."""
+    ids = np.concatenate([np.empty(0, np.uint32), *(np.asarray(row, np.uint32) for row in rows)])
+    return joined(join_flat, ids, _counts(rows), form)
+
+
+def _counts(rows: Sequence[Any]) -> NDArray[np.int64]:
+    return np.fromiter(map(len, rows), np.int64, len(rows))
 
 
 class _Bytes:
-    def encode(self, texts: list[str]) -> tuple[list[Any], int]:
-        return _arrays(np.frombuffer(text.encode(), np.uint8) for text in texts)
+    def encode(self, texts: list[str], form: Form) -> Documents:
+        rows = [text.encode() for text in texts]
+        if form.parse:  # UTF-8 never has the byte 255
+            rows = [row.replace(BYTES_EOS.encode(), b"\xff") for row in rows]
+        ids = np.frombuffer(b"".join(rows), np.uint8).astype(np.uint32)
+        if form.parse:
+            ids[ids == 255] = 256
+        return joined(join_flat, ids, _counts(rows), form)
 
     def with_own_markers(self, text: str) -> list[int]:
         return list(text.encode())
@@ -90,9 +122,10 @@ class _Compiled:
         tokenizer.padding = tokenizer.truncation = None
         self._tokenizer = tokenizer.compile()
 
-    def encode(self, texts: list[str]) -> tuple[list[Any], int]:
-        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
-        return [encoding.ids_dlpack for encoding in encodings if len(encoding)], sum(map(len, encodings))
+    def encode(self, texts: list[str], form: Form) -> Documents:
+        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=not form.parse)
+        sources = [encoding.ids_dlpack if len(encoding) else None for encoding in encodings]
+        return joined(join_exported, sources, _counts(encodings), form)
 
     def with_own_markers(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
@@ -108,9 +141,11 @@ class _Legacy(_Compiled):
     def __init__(self, tokenizer: Any) -> None:
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        tokenizer.encode_special_tokens = True
         self._tokenizer = tokenizer
+        self._lock = threading.Lock()  # whether special tokens are parsed is a setting of the whole object
 
-    def encode(self, texts: list[str]) -> tuple[list[Any], int]:
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return _arrays(encoding.ids for encoding in encodings)
+    def encode(self, texts: list[str], form: Form) -> Documents:
+        with self._lock:
+            self._tokenizer.encode_special_tokens = not form.parse
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return from_rows([encoding.ids for encoding in encodings], form)

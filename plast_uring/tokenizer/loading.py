@@ -5,7 +5,6 @@ import hashlib
 import itertools
 from typing import Any
 
-import numpy as np
 import orjson
 
 from .. import arguments
@@ -13,17 +12,19 @@ from ..errors import ArgumentError, DataError, damaged
 from ..files import Folder
 from ..formats import Layout, native
 from ..formats.native import manifest
-from .encoders import Encoder
+from .encoders import Encoder, Form
 from .tokenizer import Tokenizer
 from .tokenizer_files import TokenizerFiles, locate
 
 _BYTES_SHA256 = hashlib.sha256(b"bytes").hexdigest()
 
 
-def load(source: Any, bos: int | str | None = None, eos: int | str | None = None) -> Tokenizer:
+def load(
+    source: Any, bos: int | str | None = None, eos: int | str | None = None, special_tokens: str = "text"
+) -> Tokenizer:
     """From whatever `pretokenize` takes, or from what `locate` has made of that."""
     files = source if isinstance(source, TokenizerFiles) else locate(source)
-    tokenizer = Tokenizer(files.definition)
+    tokenizer = Tokenizer(files.definition, special_tokens=special_tokens)
     try:
         vocabulary = tokenizer.encoder().vocabulary()
         highest_id = max(vocabulary.values())
@@ -64,7 +65,7 @@ def _own_bos(encoder: Encoder, vocabulary: dict[str, int], name: str) -> int | N
     """The id that the tokenizer itself puts before a text, if any."""
     for text in itertools.chain("a", itertools.islice(vocabulary, 100)):  # a small one may have no way to spell "a"
         try:
-            plain, marked = np.from_dlpack(encoder.encode([text])[0][0]).tolist(), encoder.with_own_markers(text)
+            plain, marked = encoder.encode([text], Form())[0].tolist(), encoder.with_own_markers(text)
         except Exception:
             continue
         starts = [i for i in range(len(marked)) if plain and marked[i : i + len(plain)] == plain]

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from ..errors import ArgumentError, DataError
 from ..formats.native import manifest
-from ._join import join
-from .encoders import Encoder, make_encoder
+from .encoders import Documents, Encoder, Form, make_encoder
+
+SPECIAL_TOKENS = ("text", "parse")
 
 # Two tokenizers with one vocabulary and other rules seldom agree on this. Saved states depend on it.
 _PROBE = "The  quick brown Fox's 12,345.678 jumps;\n\n\tdef unbelievably(x): return x ** 2  # café ﬁn 東京 Привет 🙂 "
@@ -30,6 +30,7 @@ class Tokenizer:
     highest_id: int = 0
     bos: int | None = None
     eos: int | None = None
+    special_tokens: str = "text"  # or "parse": text that spells one becomes its id
     _encoders: dict[int, Encoder] = field(default_factory=dict)  # by process: a fork may inherit locks that are held
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,32 +55,23 @@ class Tokenizer:
             raise ArgumentError(f"dtype {wanted} cannot hold the tokenizer's highest id, {highest}. Leave dtype out.")
         return np.dtype(wanted or fitting[0])
 
-    def documents(
-        self, texts: list[str], dtype: np.dtype[Any], place: str = "the corpus"
-    ) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        """The tokens of all documents back to back, and their lengths. A text that gives no ids is left out."""
+    def encode(self, texts: list[str], place: str = "the corpus", dtype: np.dtype[Any] | None = None) -> Documents:
+        """A document for each text, with the markers. One that gives no ids has no markers either: its length is 0."""
+        form = Form(self.dtype() if dtype is None else dtype, self.bos, self.eos, self.special_tokens == "parse")
         encoder = self.encoder()
         try:
-            sources, count = encoder.encode([text for text in texts if text])
+            return encoder.encode(texts, form)
         except MemoryError:
             raise
         except Exception as error:  # the older API raises plain Exception
             raise DataError(
                 f"the tokenizer failed on a document in {place}: {error}. Use one that can encode any text."
             ) from None
-        markers = [-1 if marker is None else marker for marker in (self.bos, self.eos)]
-        tokens = np.empty(count + len(sources) * (2 - markers.count(-1)), dtype)
-        lengths = np.empty(len(sources), np.int64)
-        join(sources, markers[0], markers[1], tokens, lengths)
-        return tokens, lengths
 
-    def encode(self, texts: list[str], place: str) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        """Like `documents` in the narrowest dtype, but with a length for each text: 0 if it gives no ids."""
-        dtype = self.dtype()
-        tokens, lengths = self.documents(texts, dtype, place)
-        if len(lengths) < len(texts):
-            lengths = np.array([len(self.documents([text], dtype, place)[0]) for text in texts])
-        return tokens, lengths
+    def documents(self, texts: list[str], dtype: np.dtype[Any], place: str = "the corpus") -> Documents:
+        """Like `encode`, but a text that gives no ids is left out."""
+        tokens, lengths = self.encode(texts, place, dtype)
+        return tokens, lengths[lengths > 0]
 
     @functools.cached_property
     def fingerprint(self) -> str:

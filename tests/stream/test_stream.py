@@ -613,10 +613,10 @@ def test_a_forked_child_goes_on_and_a_program_ends_quietly(corpus, trained):
 def test_a_text_that_the_tokenizer_fails_on_names_its_file(tmp_path, monkeypatch):
     path, encode = write(tmp_path / "a.jsonl", ["fine", "odd one"]), encoders._Bytes.encode
 
-    def fussy(self, texts):
+    def fussy(self, texts, form):
         if "odd one" in texts:
             raise Exception("no such token")
-        return encode(self, texts)
+        return encode(self, texts, form)
 
     monkeypatch.setattr(encoders._Bytes, "encode", fussy)
     with raises(ValueError, "the tokenizer failed", path, "no such token"):

@@ -94,6 +94,23 @@ def test_text_that_spells_a_special_token_stays_text(tmp_path, encode):
     assert encode(write_tokenizer(tmp_path / "t"), ["a </s> b"]) == [[3, 5, 6, 7, 4, 2]]
 
 
+def test_special_tokens_are_parsed_on_request(tmp_path, encode):
+    assert encode("bytes", ["a<eos>ÿ"], special_tokens="parse") == [[97, 256, 195, 191, 256]]
+    tokenizer = write_tokenizer(tmp_path / "t")
+    assert encode(tokenizer, ["a </s> b"], special_tokens="parse") == [[3, 2, 4, 2]]
+    with raises(FileExistsError, "special_tokens ('parse', not 'text')"):
+        pretokenize(tmp_path / "in.jsonl", tmp_path / "out", tokenizer=tokenizer)
+
+    def loader(**options):
+        text = pu.TextStream(tmp_path / "in.jsonl", tokenizer=tokenizer, **options)
+        return pu.Loader(text, seq_len=4, batch_size=1, output="tokens")
+
+    with loader(special_tokens="parse") as parsing, loader() as plain:
+        assert next(iter(parsing)).tolist() == [[3, 2, 4, 2]]
+        with raises(ValueError, "special_tokens is 'parse'"):
+            plain.load_state_dict(parsing.state_dict())
+
+
 def test_truncation_and_padding_are_ignored_and_an_object_is_unchanged(tmp_path, encode):
     truncation = dict(direction="Right", max_length=2, strategy="LongestFirst", stride=0)
     padding = dict(strategy={"Fixed": 9}, direction="Right", pad_id=0, pad_type_id=0, pad_token="<unk>")

@@ -41,7 +41,7 @@ def compare(folder: Path, texts: list[str], text_bytes: int, tokenizer: str, rou
     for number, name in enumerate(names):
         data.write_corpus(folder / name, texts[len(texts) * number // _FILES : len(texts) * (number + 1) // _FILES])
     sample, batch_tokens = texts[:: 1 + len(texts) // 500], stream_jobs.BATCH_SIZE * stream_jobs.SEQ_LEN
-    tokens = encoders.make_encoder(definition).encode(sample)[1] * len(texts) // len(sample)
+    tokens = len(encoders.make_encoder(definition).encode(sample, encoders.Form())[0]) * len(texts) // len(sample)
     if not (steps := tokens // batch_tokens * 9 // 10):  # so that neither side begins a second epoch
         return Results({}, ["No row for text on the fly: there is too little text for a batch."])
 
