@@ -16,6 +16,7 @@ PathLike = str | os.PathLike[str]
 MAX_INT = 2**62  # leaves compiled code room to add two such values
 
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE)
+_TOKENS = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([kmbt])?\s*", re.IGNORECASE)
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = MAX_INT) -> int:
@@ -56,6 +57,17 @@ def size(name: str, value: Any, low: int = 1) -> int:
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         value = int(Decimal(number) * (1024 if binary else 1000) ** power)
     return integer(f"{name} (in bytes)", value, low)
+
+
+def tokens(name: str, value: Any, low: int = 0) -> int:
+    """A number of tokens, or text such as "500M", "10B" or "1.8T"."""
+    if isinstance(value, str):
+        if not (match := _TOKENS.fullmatch(value)):
+            raise ArgumentError(f"{name} must be a number, or text such as '500M', '10B' or '1.8T', not {value!r}")
+        value = int(Decimal(match[1]) * 1000 ** " kmbt".index((match[2] or " ").lower()))
+    elif isinstance(value, float) and value.is_integer():  # such as 10e9
+        value = int(value)
+    return integer(name, value, low)
 
 
 def path(name: str, value: Any) -> str:

@@ -31,8 +31,9 @@ def grid_for(source: Source, schedule: Schedule, seq_len: int, row_tokens: int, 
             # At the end of an epoch each lane begins in the middle of a run, and what is fetched there is fetched by
             # two ranks. So that must be a small part of the data.
             longest = min(longest, max(2 * shortest, source.num_tokens // (_FETCHES_PER_LANE * schedule.lanes)))
+    part = None if source.num_tokens == source.shard_starts[-1] else source.tokens
     if alone and not schedule.shuffle:
-        return Grid(longest)
+        return Grid(longest, part)
     run_tokens = min(schedule.block_samples * seq_len, source.num_tokens)
     tokens = run_tokens * max(1, shortest // run_tokens)
-    return Grid(tokens, source.first_token, row_tokens - seq_len, parts=-(-run_tokens // longest))
+    return Grid(tokens, part, row_tokens - seq_len, parts=-(-run_tokens // longest))

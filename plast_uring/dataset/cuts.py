@@ -5,33 +5,60 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
+from .. import arguments
 from ..errors import ArgumentError
+from . import drawing
+from .selection import Selection
 from .source import Source
 
 _WINDOW = 2**16
 
 
-def parts(source: Source, fractions: Sequence[Any]) -> Iterator[Source]:
-    if not fractions or not all(
-        isinstance(part, numbers.Real) and not isinstance(part, bool) and 0 < float(part) < math.inf
+def parts(source: Source, fractions: Sequence[Any], seed: int | None) -> Iterator[Source]:
+    """Consecutive ones, or with a seed, parts whose documents are drawn from all over the source."""
+    if not any(fractions) or not all(
+        isinstance(part, numbers.Real) and not isinstance(part, bool) and 0 <= float(part) < math.inf
         for part in fractions
     ):
         raise ArgumentError(f"split takes positive numbers, such as split(0.99, 0.01), not {tuple(fractions)}")
     total = math.fsum(fractions)
     if abs(total - 1) > 1e-6 and (len(fractions) == 1 or any(part % 1 for part in fractions)):
         raise ArgumentError(f"the fractions add up to {total:g}. Give every part, so that they add up to 1.")
+    if seed is None:
+        found = _consecutive(source, fractions, total)
+    else:  # as they are written, so that 0.99 and 0.01 are the same as 99 and 1
+        found = drawing.split(source, [Fraction(str(part)) for part in fractions], _checked(seed))
+    for share, (tokens, documents) in zip(fractions, found, strict=True):
+        if not tokens.size and (share or seed is None):
+            raise ArgumentError(f"a share of {share} of {source} would be empty, since no document is cut. Raise it.")
+        yield source.part(tokens, documents, "range" if seed is None else "split")
+
+
+def taken(source: Source, tokens: Any, seed: int) -> Source:
+    if (wanted := arguments.tokens("the number of tokens to take", tokens, 1)) > source.num_tokens:
+        raise ArgumentError(f"{wanted:,} tokens cannot be taken from {source}. Take fewer.")
+    found = drawing.take(source, wanted, _checked(seed))
+    if not found[0].size:
+        raise ArgumentError(f"{wanted:,} tokens of {source} would be no whole document. Take more.")
+    return source.part(*found, "take")
+
+
+def _checked(seed: Any) -> int:
+    return arguments.integer("seed", seed, 0, 2**64 - 1)
+
+
+def _consecutive(source: Source, fractions: Sequence[Any], total: float) -> list[drawing.Part]:
     wanted = [round(source.num_tokens * (math.fsum(fractions[:n]) / total)) for n in range(1, len(fractions))]
     cuts = [(0, 0), *(_cut(source, token) for token in wanted), (source.num_tokens, source.num_documents or 0)]
-    for number, ((start, first), (stop, end)) in enumerate(itertools.pairwise(cuts)):
-        if start == stop:
-            raise ArgumentError(
-                f"a share of {fractions[number]} of {source} would be empty, since no document is cut. Raise it."
-            )
-        yield source.part(range(start, stop), range(first, end))
+    return [
+        (Selection([start], [stop - start]), Selection([first], [end - first]))
+        for (start, first), (stop, end) in itertools.pairwise(cuts)
+    ]
 
 
 def _cut(source: Source, token: int) -> tuple[int, int]:

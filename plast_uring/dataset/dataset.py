@@ -51,9 +51,20 @@ class Dataset:
             raise RangeError(f"there is no document {i}: {self} has documents 0 to {self.num_documents - 1}")
         return self.read(*self._source.span(i))
 
-    def split(self, *fractions: float) -> tuple["Dataset", ...]:
-        """Consecutive views with these shares of the tokens, cut at the ends of documents where those are known."""
-        return tuple(map(Dataset, cuts.parts(self._source, fractions)))
+    def split(self, *fractions: float, seed: int | None = None) -> tuple["Dataset", ...]:
+        """Parts with these shares of the tokens. No document is cut, if it is known where documents end.
+
+        With a `seed`, each part gets documents from all over the dataset, and keeps them when more are appended. A
+        share may then be 0. Without a seed, the parts follow one another.
+        """
+        return tuple(map(Dataset, cuts.parts(self._source, fractions, seed)))
+
+    def take(self, tokens: int | str, *, seed: int = 0) -> "Dataset":
+        """About so many tokens, such as "10B", as whole documents from all over the dataset.
+
+        Under one seed, a smaller take lies inside a larger one.
+        """
+        return Dataset(cuts.taken(self._source, tokens, seed))
 
     def __repr__(self) -> str:
         return str(self._source)

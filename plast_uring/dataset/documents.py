@@ -51,12 +51,11 @@ def identity(source: Source) -> str:
 
 def ends(source: Source) -> Iterator[NDArray[np.int64]]:
     """The ends of all documents, in parts of bounded size. They never fall, but may repeat or be 0."""
-    eos, first, total = separator(source), source.first_token, source.num_tokens
+    eos, total = separator(source), source.num_tokens
     if eos == BY_INDEX:
-        for shard, start in zip(source.layout.shards, source.shard_starts.tolist(), strict=False):
-            if shard.tokens and first - shard.tokens < start < first + total:
-                for part in _ends_in(shard):
-                    yield np.clip(part + (start - first), 0, total)
+        for number in np.flatnonzero(np.diff(source.tokens.count_before(source.shard_starts))).tolist():
+            for part in _ends_in(source.layout.shards[number]):
+                yield source.tokens.count_before(part + source.shard_starts[number])
     else:
         for start in range(0, total, _WINDOW):
             yield np.flatnonzero(source.read_stored(start, min(start + _WINDOW, total)) == eos) + (start + 1)
@@ -76,16 +75,12 @@ def lengths(source: Source) -> Iterator[NDArray[np.int64]]:
                 yield np.diff(part, prepend=done)
                 done = int(part[-1])
         return
-    first, stop = source.first_document, source.first_document + source.num_documents
-    for shard in source.layout.shards:
-        assert shard.documents is not None
-        if first < shard.documents.count and stop > 0:
-            at = 0
-            for part in lengths_in(shard):
-                if len(wanted := part[max(0, first - at) : max(0, stop - at)]):
-                    yield wanted
-                at += len(part)
-        first, stop = first - shard.documents.count, stop - shard.documents.count
+    for number in np.flatnonzero(np.diff(source.documents.count_before(source.shard_documents))).tolist():
+        at = source.shard_documents[number]
+        for part in lengths_in(source.layout.shards[number]):
+            if len(wanted := part[source.documents.has(np.arange(at, at + len(part)))]):
+                yield wanted
+            at += len(part)
 
 
 def lengths_in(shard: Shard) -> Iterator[NDArray[np.int64]]:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -13,15 +13,30 @@ from ..errors import DataError, StateError
 from ..files import parallel
 from ..formats import Layout
 from .extents import ExtentMap
+from .selection import Selection
 
 _FINGERPRINT_WINDOWS = 64
 _FINGERPRINT_WINDOW_TOKENS = 2048
 
 
-class Source:
-    """A run of the tokens in some shards: all of them, or a part from `split`.
+class Cut(NamedTuple):
+    """How a part was cut from another source, in that one's numbers."""
 
-    Tokens and documents count from the start of the run. The caller checks that they lie within it.
+    whole: "Source"
+    tokens: Selection
+    documents: Selection
+    how: str
+
+    @property
+    def start(self) -> int:
+        return int(self.tokens.outer[0])
+
+
+class Source:
+    """Tokens in some shards: all of them, or a part from `split` or `take`.
+
+    Tokens and documents count through the part, and the caller checks that they lie within it. `tokens` and `documents`
+    turn such numbers into those of the shards.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -29,20 +44,27 @@ class Source:
         self.dtype = layout.dtype
         self.highest_id = int(np.iinfo(layout.dtype).max) if layout.highest_id is None else layout.highest_id
         self.shard_starts = layout.shards.starts
-        self._shard_documents = np.append(0, np.cumsum(layout.shards.documents))
-        self.first_token = self.first_document = 0  # among those of the shards
-        self.num_tokens = int(self.shard_starts[-1])
-        self.num_documents = int(self._shard_documents[-1]) if (layout.shards.documents >= 0).all() else None
-        self._cut_from: tuple[Source, range] | None = None
+        self.shard_documents = np.append(0, np.cumsum(layout.shards.documents))
+        self._has_index = bool((layout.shards.documents >= 0).all())
+        self.tokens = Selection([0], self.shard_starts[-1:])
+        self.documents = Selection([0], [self.shard_documents[-1] if self._has_index else 0])
+        self._cut: Cut | None = None
 
-    def part(self, tokens: range, documents: range) -> Self:
+    @property
+    def num_tokens(self) -> int:
+        return self.tokens.size
+
+    @property
+    def num_documents(self) -> int | None:
+        return self.documents.size if self._has_index else None
+
+    def part(self, tokens: Selection, documents: Selection, how: str) -> Self:
+        """`how` is "range" for one run of tokens, "split" for a part that is stable under append, or "take"."""
         part = copy.copy(self)
         vars(part).pop("fingerprint", None)
-        part.first_token += tokens.start
-        part.first_document += documents.start
-        part.num_tokens = len(tokens)
-        part.num_documents = None if self.num_documents is None else len(documents)
-        part._cut_from = self, tokens
+        part.tokens = self.tokens.pick(tokens)
+        part.documents = self.documents.pick(documents) if self._has_index else self.documents
+        part._cut = Cut(self, tokens, documents, how)
         return part
 
     def first_shards(self, count: int) -> "Source":
@@ -61,9 +83,10 @@ class Source:
         return [self.first_shards(count) for count in counts.tolist()]
 
     def __str__(self) -> str:
-        if self._cut_from:
-            whole, tokens = self._cut_from
-            return f"<tokens {tokens.start:,} to {tokens.stop:,} of {whole}>"
+        if self._cut and self._cut.how == "range":
+            return f"<tokens {self._cut.start:,} to {self._cut.start + self.num_tokens:,} of {self._cut.whole}>"
+        if self._cut:
+            return f"<{self.num_tokens:,} tokens from all over {self._cut.whole}>"
         paths = self.layout.shards.files.paths
         return f"<Dataset of {self.num_tokens:,} {self.dtype} tokens in {len(paths):,} shard(s) from {paths[0]!r}>"
 
@@ -79,28 +102,29 @@ class Source:
     def read_stored(self, start: int, stop: int) -> NDArray[Any]:
         """The tokens, whatever their ids."""
         tokens = np.empty(stop - start, self.dtype)
-        self._extents.read(self.first_token + start, self.first_token + stop, tokens.view(np.uint8))
+        for place, first, count in self.tokens.ranges(start, stop):
+            self._extents.read(first, first + count, tokens[place : place + count].view(np.uint8))
         return tokens
 
     def span(self, document: int) -> tuple[int, int]:
         """A document's first token and its end, from the index."""
-        shard, within = _find(self._shard_documents, self.first_document + document)
+        shard, within = _find(self.shard_documents, int(self.documents.outer_of(document)))
         index = self.layout.shards[shard].documents
         assert index is not None
         start, stop = index.span(within)
-        shard_start = int(self.shard_starts[shard]) - self.first_token
-        return shard_start + start, shard_start + stop
+        first = int(self.tokens.count_before(int(self.shard_starts[shard]) + start))
+        return first, first + stop - start
 
     def shard_at(self, token: int) -> tuple[int, int]:
         """The number of the shard that has a token, and the token's number within it."""
-        return _find(self.shard_starts, self.first_token + token)
+        return _find(self.shard_starts, int(self.tokens.outer_of(token)))
 
     def bad_token(self, token: int, value: int, out_dtype: np.dtype[Any] | None = None) -> DataError:
         number, within = self.shard_at(token)
         shard = self.layout.shards[number]
         place = f"{shard.path} has the id {value} at token {within}"
         if shard.blocks is None:
-            place += f" (byte {self._extents.find(self.first_token + token)[1]})"
+            place += f" (byte {self._extents.find(int(self.tokens.outer_of(token)))[1]})"
         if 0 <= value <= self.highest_id:
             return DataError(f"{place}, which does not fit dtype {out_dtype}. Use dtype='int64', or check the file.")
         return DataError(
@@ -110,9 +134,11 @@ class Source:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Tells this data from other data, wherever its files lie. Saved states hold it, so it must never change."""
-        if self._cut_from:
-            whole, tokens = self._cut_from
-            return f"{whole.fingerprint}[{tokens.start}:{tokens.stop}]"
+        if (cut := self._cut) and cut.how == "range":
+            return f"{cut.whole.fingerprint}[{cut.start}:{cut.start + self.num_tokens}]"
+        if cut:
+            ranges = np.stack([cut.tokens.outer, cut.tokens.lengths]).astype("<i8")
+            return f"{cut.whole.fingerprint}[{cut.how} {xxhash.xxh3_64_hexdigest(ranges.tobytes())}]"
         digests = self.layout.shards.digests
         digest = xxhash.xxh3_128(self.dtype.name.encode() + self.shard_starts.astype("<i8").tobytes())
         if all(digests):
@@ -130,7 +156,7 @@ class Source:
 
     @functools.cached_property
     def _extents(self) -> ExtentMap:
-        return self._cut_from[0]._extents if self._cut_from else ExtentMap([self.layout], self.layout.cache)
+        return self._cut.whole._extents if self._cut else ExtentMap([self.layout], self.layout.cache)
 
 
 def _find(starts: NDArray[np.int64], value: int) -> tuple[int, int]:

@@ -73,6 +73,7 @@ class ChunkReader:
         self.files = Files.from_columns(*self._extents.files())
         views = not settings.copy and not schedule.shuffle and not steps.names and sources[0].layout.in_place
         views &= output.dtype == output.stored_dtype and not output.needs_documents and settings.target.takes_views
+        views &= not steps.samples.is_scattered
         self.backend = Backend(self.files, config, prefer_mmap=views)
         self.makes_views = views and self.backend.name == "mmap"
 
@@ -108,7 +109,8 @@ class ChunkReader:
         source_ids, sample_ids = schedule.draw(cursor, steps)
         spans, filled, segments = self._samples.place(source_ids, sample_ids)
         skipped, row_stride = 0, self._output.row_tokens
-        if schedule.in_order and segments is None and cursor.position + sample_ids.size <= schedule.num_samples:
+        is_one_run = schedule.in_order and segments is None and not self._samples.is_scattered
+        if is_one_run and cursor.position + sample_ids.size <= schedule.num_samples:
             # One span, placed as it lies in the pages of its file, so that even O_DIRECT reads it with no copy.
             start, stop = int(spans[0, 0]), int(spans[-1, 0] + spans[-1, 1])
             skipped, row_stride = self._extents.aligned_place(start), self._output.seq_len
@@ -139,13 +141,10 @@ class ChunkReader:
         """For any thread."""
         ids = rows.tokens[step].view(f"u{rows.tokens.itemsize}")
         row, column = np.argwhere(ids > self._highest[rows.source_ids[step], None])[0]
-        one = np.s_[step : step + 1, row : row + 1]
         source, stored = int(rows.source_ids[step, row]), rows.tokens[step, row, column]
-        spans = self._samples.for_one_thread().place(rows.source_ids[one].copy(), rows.sample_ids[one].copy()).spans
-        token = np.concatenate([np.arange(start, start + length) for start, length, _ in spans])[column]
-        own = self._samples.sources[source]
-        value = int(stored.astype(own.dtype))
-        return own.bad_token(int(token - self._samples.first_tokens[source]), value, self._output.dtype)
+        spans = self._samples.spans_of(source, int(rows.sample_ids[step, row]))
+        token, own = np.concatenate([np.arange(*span) for span in spans])[column], self._samples.sources[source]
+        return own.bad_token(int(token), int(stored.astype(own.dtype)), self._output.dtype)
 
     def _viewable(self, schedule: Schedule, cursor: Cursor) -> _Run:
         """The steps from the cursor on that lie wholly in one shard. There may be none."""

@@ -17,7 +17,7 @@ cdef extern from * nogil:
     void prefetch "__builtin_prefetch"(const void *address)
 
 cdef enum:
-    GROUP = 32  # rows whose documents are searched for side by side
+    GROUP = 32  # spans whose documents are searched for side by side
 
 ctypedef fused token_t:
     uint8_t
@@ -31,6 +31,11 @@ cdef struct Table:  # a shard's `Boundaries`. The arrays may be unaligned, and n
     int64_t count
     int64_t unit  # 0 if the table is not mapped
 
+cdef struct Span:
+    int64_t start
+    int64_t length
+    int64_t place
+
 cdef struct Search:  # for the last entry of a shard's table that is at or before `wanted`. It is in [low, high)
     Py_ssize_t shard
     int64_t wanted
@@ -43,8 +48,9 @@ cdef struct Search:  # for the last entry of a shard's table that is at or befor
 cdef struct Cutting:
     const Py_buffer *tokens
     const int64_t *source_ids
-    const int64_t *sample_ids
-    const int64_t *first_tokens
+    const Span *spans
+    Py_ssize_t span_count
+    int64_t row_bytes
     const int64_t *separators
     const int64_t *starts
     const Table *tables
@@ -86,26 +92,23 @@ def windows(
 
 def unmapped(
     const int64_t[:, ::1] source_ids,
-    const int64_t[:, ::1] sample_ids,
-    const int64_t[::1] first_tokens,
+    const int64_t[:, ::1] spans,
+    int64_t row_bytes,
     const int64_t[::1] separators,
     const int64_t[::1] starts,
     const int64_t[:, ::1] tables,
-    int64_t seq_len,
 ):
-    """The shards whose tables `segments` would need for these rows, and would not find."""
-    cdef Py_ssize_t step, row, shard
-    cdef int64_t token
+    """The shards whose tables `segments` would need for these spans, and would not find."""
+    cdef Py_ssize_t i, shard
+    cdef const int64_t *sources = &source_ids[0, 0]
     cdef set missing = set()
-    for step in range(sample_ids.shape[0]):
-        for row in range(sample_ids.shape[1]):
-            if sample_ids[step, row] >= 0 and separators[source_ids[step, row]] < 0:
-                token = first_tokens[source_ids[step, row]] + sample_ids[step, row] * seq_len
-                shard = shard_of(&starts[0], tables.shape[0], token)
-                while starts[shard] < token + seq_len:
-                    if tables[shard, 3] == 0 and starts[shard] < starts[shard + 1]:
-                        missing.add(shard)
-                    shard += 1
+    for i in range(spans.shape[0]):
+        if separators[sources[spans[i, 2] // row_bytes]] < 0:
+            shard = shard_of(&starts[0], tables.shape[0], spans[i, 0])
+            while starts[shard] < spans[i, 0] + spans[i, 1]:
+                if tables[shard, 3] == 0 and starts[shard] < starts[shard + 1]:
+                    missing.add(shard)
+                shard += 1
     return missing
 
 
@@ -161,15 +164,13 @@ cdef void finish_searches(Cutting *job, Search *searches, Py_ssize_t count) noex
         tries += 1
 
 
-cdef void find_first_documents(Cutting *job, Search *searches, Py_ssize_t count) noexcept nogil:
-    """For the next `count` rows, as far as their sources have tables."""
+cdef void find_first_documents(Cutting *job, const Span *spans, Search *searches, Py_ssize_t count) noexcept nogil:
+    """For so many spans, as far as their sources have tables."""
     cdef Py_ssize_t i
-    cdef int64_t source, token
     for i in range(count):
-        source, searches[i] = job.source_ids[job.row + i], Search(0, 0, -1, 0, 0, 0, 0)
-        if source >= 0 and job.separators[source] < 0:
-            token = job.first_tokens[source] + job.sample_ids[job.row + i] * job.seq_len
-            searches[i] = search_for(job, shard_of(job.starts, job.shards, token), token)
+        searches[i] = Search(0, 0, -1, 0, 0, 0, 0)
+        if job.separators[job.source_ids[spans[i].place // job.row_bytes]] < 0:
+            searches[i] = search_for(job, shard_of(job.starts, job.shards, spans[i].start), spans[i].start)
     finish_searches(job, searches, count)
     for i in range(count):
         if searches[i].low >= 0 and job.tables[searches[i].shard].lengths:
@@ -183,20 +184,23 @@ cdef inline void end_at(Cutting *job, int64_t column) noexcept nogil:
     job.runs_on[job.row] = column != job.seq_len
 
 
-cdef bint cut_by_tables(Cutting *job, int64_t first, Search search) noexcept nogil:
-    """Returns False at a damaged entry. Each document that the row touches is checked against its neighbours."""
+cdef bint cut_by_tables(Cutting *job, int64_t first, int64_t stop, int64_t column, Search search) noexcept nogil:
+    """For the tokens that a row has from a column on. Returns False at a damaged entry.
+
+    Each document that they touch is checked against its neighbours.
+    """
     cdef int64_t token = first, start, size, i, begin, end
     cdef int32_t length
     cdef const Table *table
     job.shard = search.shard
-    while token < first + job.seq_len:
+    while token < stop:
         if job.shard != search.shard:
             search = search_for(job, job.shard, token)
             finish_searches(job, &search, 1)
         table, start = &job.tables[job.shard], job.starts[job.shard]
         size = (job.starts[job.shard + 1] - start) * table.unit
         i = search.low
-        while token < min(first + job.seq_len, job.starts[job.shard + 1]):
+        while token < min(stop, job.starts[job.shard + 1]):
             begin, end = place(table, i, size), place(table, i + 1, size)
             if not 0 <= begin <= end <= size or end % table.unit or (i < 0 and table.lengths and end):
                 return False
@@ -206,8 +210,8 @@ cdef bint cut_by_tables(Cutting *job, int64_t first, Search search) noexcept nog
                     return False
             if start + end // table.unit > token:
                 token = start + end // table.unit
-                if token <= first + job.seq_len:
-                    end_at(job, token - first)
+                if token <= stop:
+                    end_at(job, column + token - first)
             i += 1
         job.shard += 1
     return True
@@ -233,22 +237,29 @@ cdef void cut_rows(void *argument) noexcept nogil:
     cdef Cutting *job = <Cutting *>argument
     cdef const Py_buffer *view = job.tokens
     cdef const char *tokens
-    cdef int64_t source, separator, first
-    cdef Py_ssize_t rows = view.shape[0] * view.shape[1]
+    cdef const Span *span
+    cdef int64_t source, separator, column, length
+    cdef Py_ssize_t done = 0  # spans
     cdef Search[GROUP] searches
-    while job.row < rows:
-        if job.row % GROUP == 0:
-            find_first_documents(job, searches, min(rows - job.row, GROUP))
+    while job.row < view.shape[0] * view.shape[1]:
         job.runs_on[job.row] = True
-        source = job.source_ids[job.row]
+        source, column = job.source_ids[job.row], 0
         if source >= 0:
             separator = job.separators[source]
+            while done < job.span_count and job.spans[done].place < (job.row + 1) * job.row_bytes:
+                span = &job.spans[done]
+                if done % GROUP == 0:
+                    find_first_documents(job, span, searches, min(job.span_count - done, GROUP))
+                length = min(span.length, job.seq_len - column)  # the last target is in no segment
+                if separator < 0:
+                    if not cut_by_tables(job, span.start, span.start + length, column, searches[done % GROUP]):
+                        return
+                column += length
+                done += 1
             tokens = <const char *>view.buf + job.row // view.shape[1] * view.strides[0]
             tokens += job.row % view.shape[1] * view.strides[1]
             if separator < 0:
-                first = job.first_tokens[source] + job.sample_ids[job.row] * job.seq_len
-                if not cut_by_tables(job, first, searches[job.row % GROUP]):
-                    return
+                pass
             elif view.itemsize == 1:
                 cut_after(job, <const uint8_t *>tokens, separator)
             elif view.itemsize == 2:
@@ -267,8 +278,8 @@ cdef void cut_rows(void *argument) noexcept nogil:
 def segments(
     tokens,
     const int64_t[:, ::1] source_ids,
-    const int64_t[:, ::1] sample_ids,
-    const int64_t[::1] first_tokens,
+    const int64_t[:, ::1] spans,
+    int64_t row_bytes,
     const int64_t[::1] separators,
     const int64_t[::1] starts,
     const int64_t[:, ::1] tables,
@@ -276,9 +287,10 @@ def segments(
 ):
     """The `first`, `ends` and `runs_on` of rows. If a table is damaged, the result is the number of its shard.
 
-    A source's separator is the id after which its documents end, or -1 if its shards have tables.
+    The spans are those of the rows, in their order. A source's separator is the id after which its documents end,
+    or -1 if its shards have tables.
     """
-    cdef Py_ssize_t rows = sample_ids.shape[0] * sample_ids.shape[1], room = 0, needed = 8 * rows
+    cdef Py_ssize_t rows = source_ids.shape[0] * source_ids.shape[1], room = 0, needed = 8 * rows
     first, runs_on = np.zeros(rows + 1, np.int64), np.empty(rows, np.uint8)
     cdef int64_t[::1] first_view = first
     cdef uint8_t[::1] runs_on_view = runs_on
@@ -291,9 +303,9 @@ def segments(
         ends = np.empty(room, np.int32)
         ends_view = ends
         job = Cutting(
-            &view, &source_ids[0, 0], &sample_ids[0, 0], &first_tokens[0], &separators[0], &starts[0],
-            <const Table *>&tables[0, 0], tables.shape[0], seq_len, &first_view[0], &runs_on_view[0], &ends_view[0],
-            room, 0, 0, 0,
+            &view, &source_ids[0, 0], <const Span *>&spans[0, 0], spans.shape[0], row_bytes, &separators[0],
+            &starts[0], <const Table *>&tables[0, 0], tables.shape[0], seq_len, &first_view[0], &runs_on_view[0],
+            &ends_view[0], room, 0, 0, 0,
         )
         PyObject_GetBuffer(tokens, &view, PyBUF_STRIDES)
         with nogil:

@@ -11,6 +11,7 @@ from ...files.cache import key
 from ...files.remote import Object
 from ...files.remote.store import Range
 from ...formats.layout import Blocks, Shard
+from ..selection import Selection
 
 _PART_BYTES = 2**20  # bounds the memory of a request. Shorter parts cost more, in hand-overs of the GIL
 
@@ -19,19 +20,31 @@ class Grid(NamedTuple):
     """Where a dataset is cut. Cuts that are those of the block shuffle keep ranks from fetching each other's tokens."""
 
     tokens: int
-    first: int = 0  # a token at which there is a cut
+    part: Selection | None = None  # the tokens that are read, through which the cuts are counted. None: all
     overlap: int = 0  # tokens that a block shares with the next, since its last sample reads them
     parts: int = 1  # into which the tokens between two cuts are cut again
 
     def cuts(self, start: int, stop: int) -> NDArray[np.int64]:
+        """What lies outside the part is cut off from it, and cut small too, though it is never fetched."""
+        plain = self._regular(start, stop)
+        if (part := self.part) is None:
+            return plain
+        inside = part.outer_of(self._regular(part.count_before(start), part.count_before(stop)))
+        near = slice(max(0, part.outer.searchsorted(start) - 1), part.outer.searchsorted(stop))
+        cuts = np.concatenate(
+            [plain[~part.has(plain)], inside, part.outer[near], part.outer[near] + part.lengths[near]]
+        )
+        return np.unique(cuts[(start <= cuts) & (cuts < stop)])
+
+    def _regular(self, start: int, stop: int) -> NDArray[np.int64]:
         step = self.tokens // self.parts
 
         def first_from(token: int) -> int:
-            run, within = divmod(token - self.first, self.tokens)
+            run, within = divmod(token, self.tokens)
             return run * self.parts + min(self.parts, -(-within // step))
 
         runs, parts = np.divmod(np.arange(first_from(start), first_from(stop)), self.parts)
-        return np.asarray(self.first + runs * self.tokens + parts * step, np.int64)
+        return np.asarray(runs * self.tokens + parts * step, np.int64)
 
 
 class Ranges:

@@ -23,7 +23,7 @@ class Packed(Samples):
     def for_one_thread(self, among: int = 1) -> Self:
         return self
 
-    def place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
+    def _place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
         table = [  # rows of `Plan` in order/_packing.pyx
             (plan.address, plan.record_bytes, plan.rows, first, source.num_tokens, source.dtype.itemsize)
             for plan, first, source in zip(self._plans, self.first_tokens.tolist(), self.sources, strict=True)

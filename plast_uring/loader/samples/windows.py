@@ -38,7 +38,7 @@ class Windows(Samples):
             own._max_mapped = _MAX_MAPPED // among
         return own
 
-    def place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
+    def _place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
         seq_len, row_tokens = self._output.seq_len, self._output.row_tokens
         return Placement(
             *order.windows(source_ids, sample_ids, self.first_tokens, seq_len, row_tokens, self._output.row_bytes)
@@ -47,11 +47,12 @@ class Windows(Samples):
     def segments(self, rows: Rows) -> Segments | None:
         if not self._needs_documents:
             return None if rows.sample_ids[-1, -1] >= 0 else self._whole_rows(rows)
-        job = (rows.source_ids, rows.sample_ids, self.first_tokens, self._separators, self._starts, self._tables)
+        spans = self.place(rows.source_ids, rows.sample_ids).spans
+        job = (rows.source_ids, spans, self._output.row_bytes, self._separators, self._starts, self._tables)
         if len(self._mapped) > self._max_mapped:
             self._tables[...] = 0
             self._mapped.clear()
-        for shard in order.unmapped(*job, self._output.seq_len):
+        for shard in order.unmapped(*job):
             self._map(shard)
         found = order.segments(rows.tokens, *job, self._output.seq_len)
         if isinstance(found, int):

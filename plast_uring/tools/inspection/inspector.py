@@ -93,7 +93,7 @@ class Inspector:
             return {"tokens": self._dataset.read(*pieces.document_span(self._dataset, i))}
         if isinstance(self._contents._source, Dataset):  # it may be a part of its shards
             pieces.document_span(self._dataset, i)
-            left += self._dataset.first_document
+            left = int(self._dataset.documents.outer_of(i))
         for table in self._tables:
             if 0 <= left < (count := table.count()):
                 return dict(table.row(left))

@@ -38,8 +38,7 @@ def cut(source: Source, start: int, stop: int) -> Iterator[tuple[int, int, int |
     """Each piece's first token, its end, and the number of its document where an index has that."""
     eos = source.layout.eos
     while start < stop:
-        shard, within = source.shard_at(start)
-        end = min(stop, start - within + source.layout.shards[shard].tokens)
+        end = min(stop, int(source.tokens.count_before(source.shard_starts[source.shard_at(start)[0] + 1])))
         if (count := source.num_documents) is not None:
             number = bisect.bisect_right(range(count), start, key=lambda i: source.span(i)[1])
             while start < end:

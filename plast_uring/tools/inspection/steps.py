@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ... import arguments
 from ...dataset import Sources
 from ...errors import ArgumentError, ArgumentTypeError, StateError
@@ -96,7 +94,5 @@ def rows(steps: Steps, cursor: Cursor, rank: int | None) -> Iterator[Row]:
         for number, (source, sample) in enumerate(zip(source_ids[0].tolist(), sample_ids[0].tolist(), strict=True)):
             spans = []
             if sample >= 0:
-                first = int(samples.first_tokens[source])
-                placed = samples.place(np.array([[source]], np.int64), np.array([[sample]], np.int64)).spans
-                spans = [(start - first, start - first + length) for start, length, _ in placed.tolist()]
+                spans = samples.spans_of(source, sample)
             yield Row(own, number, source, sample, spans)
