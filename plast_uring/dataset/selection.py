@@ -65,3 +65,6 @@ class Selection:
     def pick(self, inner: "Selection") -> "Selection":
         """Those of its numbers that `inner` selects."""
         return Selection(*self.cut(inner.outer, inner.lengths)[2:])
+
+    def below(self, outer: int) -> "Selection":
+        return self.pick(Selection([0], [self.count_before(outer)]))

@@ -69,17 +69,26 @@ class Source:
 
     def first_shards(self, count: int) -> "Source":
         """This source as it was before an append, when its layout had only so many shards."""
-        return Source(dataclasses.replace(self.layout, shards=self.layout.shards.first(count)))
+        if self._cut is None:
+            return Source(dataclasses.replace(self.layout, shards=self.layout.shards.first(count)))
+        whole, tokens, documents, how = self._cut
+        whole = whole.first_shards(count)
+        return whole.part(tokens.below(whole.num_tokens), documents.below(whole.num_documents or 0), how)
 
     def before_append(self, num_tokens: int) -> list["Source"]:
         """What this source may have been when it had so many tokens. Only a fingerprint tells whether it was."""
-        if self._cut_from:
+        cut = self._cut
+        while cut and cut.how == "split":
+            cut = cut.whole._cut
+        if cut:
             raise StateError(
-                f"the state comes from other data than {self}. If shards were appended, this part of a split has "
-                "moved, and going on would mix training and validation data. Resume on a copy of the dataset from "
-                "before the append, or start a new run on split(..., seed=0), whose parts stay apart as data grows."
+                f"the state comes from other data than {self}. If shards were appended, a take or a part of a split "
+                "without a seed has moved, and going on would repeat some data and bring in what was held out. Resume "
+                "on a copy of the dataset from before the append, or start a new run on split(..., seed=0), whose "
+                "parts stay apart as data grows."
             )
-        counts = np.flatnonzero(self.shard_starts[1:-1] == num_tokens) + 1  # several, if shards are empty
+        sizes = self.tokens.count_before(self.shard_starts[1:-1])
+        counts = np.flatnonzero(sizes == num_tokens) + 1  # several, if some shards give it nothing
         return [self.first_shards(count) for count in counts.tolist()]
 
     def __str__(self) -> str:

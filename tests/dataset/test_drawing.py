@@ -15,6 +15,7 @@ import plast_uring as pu
 from plast_uring.dataset.selection import Selection
 from plast_uring.formats.native import megatron_index
 
+
 def documents_of(data):
     return [data.document(i).tolist() for i in range(data.num_documents)]
 
@@ -63,7 +64,10 @@ def test_each_part_has_its_share_from_hundreds_of_places(large, shares):
 def test_a_seed_always_draws_the_same(large):
     assert large.split(0.99, 0.01, seed=0)[1].read(0, 3).tolist() == large.split(99, 1, seed=0)[1].read(0, 3).tolist()
     drawn = [large.split(99, 1, seed=0)[1], large.take("2k", seed=0)]
-    assert [(part.num_documents, part.num_tokens, int(tokens_of(part).sum())) for part in drawn] == 
+    assert [(part.num_documents, part.num_tokens, int(tokens_of(part).sum())) for part in drawn] == [
+        (408, 1673, 138529491),
+        (488, 2001, 169351183),
+    ]
 
 
 def test_a_smaller_take_lies_inside_a_larger_one(large):
@@ -91,6 +95,8 @@ def test_appending_moves_no_document(tmp_path):
     new = pretokenize(write_jsonl(tmp_path / "b.jsonl", texts[1000:]), tmp_path / "out", shard_size=8000, append=True)
     after = [texts_of(part) for part in new.split(9, 1, seed=5)]
     assert all(later[: len(earlier)] == earlier for earlier, later in zip(before, after, strict=True))
+    earlier, later = old.split(9, 1, seed=5)[1]._source, new.split(9, 1, seed=5)[1]._source
+    assert earlier.fingerprint in [source.fingerprint for source in later.before_append(earlier.num_tokens)]
     assert sorted(after[0] + after[1]) == sorted(texts) and 270 < len(after[1]) < 330
 
 
