@@ -143,13 +143,17 @@ class Config:
             object.__setattr__(self, name, value)
 
 
-def _read_file(path: str) -> dict[str, Any]:
-    with trying_to(f"read the config file {path}"), open(path, "rb") as file:
+def read_toml(path: str, what: str) -> dict[str, Any]:
+    with trying_to(f"read {what} {path}"), open(path, "rb") as file:
         content = file.read()
     try:
-        table = tomllib.loads(charsets.decode(content))
+        return tomllib.loads(charsets.decode(content))
     except ValueError as error:
-        raise ArgumentError(f'{path} is not valid TOML: {error}. A line looks like: backend = "mmap"') from None
+        raise ArgumentError(f'{path} is not valid TOML: {error}. A line looks like: name = "text"') from None
+
+
+def _read_file(path: str) -> dict[str, Any]:
+    table = read_toml(path, "the config file")
     for name, value in table.items():
         check, _ = _SETTINGS[arguments.choice(f"a key in {path}", name, _SETTINGS)]
         check(f"{name} in {path}", value)

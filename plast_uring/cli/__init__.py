@@ -14,7 +14,7 @@ from .. import __version__
 from ..errors import PlastError, printable
 from . import opening
 
-_COMMANDS = ("pretokenize", "inspect", "verify", "convert", "index", "demo", "bench", "doctor")
+_COMMANDS = ("pretokenize", "inspect", "verify", "convert", "index", "plan", "demo", "bench", "doctor")
 
 
 def _show_warning(message: Any, *where: Any) -> None:
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning  # type: ignore[assignment]
-            modules[args.command].run(args)
+            opening.run_for_each_source(modules[args.command].run, args)
             sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit

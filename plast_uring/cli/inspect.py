@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
 def _inspector(args: argparse.Namespace) -> Inspector:
     options = opening.options(args)
     if args.weights is None:
-        return Inspector(args.sources, tokenizer=args.tokenizer, **options)
+        return Inspector(opening.recipe_in(args) or args.sources, tokenizer=args.tokenizer, **options)
     try:
         weights = json.loads(args.weights)
     except (ValueError, RecursionError) as error:

@@ -1,8 +1,14 @@
 """The flags that stand for the arguments of `open_dataset`, for each command that opens one."""
 
 import argparse
+import contextlib
+import io
 import json
+from collections.abc import Callable
 from typing import Any
+
+from ..dataset import is_recipe, recipe
+from ..errors import ArgumentError, printable
 
 _NAMES = ("format", "dtype", "column", "split", "eos", "storage_options")
 
@@ -41,3 +47,35 @@ def as_flags(message: str, args: argparse.Namespace) -> str:
 
 def options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in _NAMES}
+
+
+def recipe_in(args: argparse.Namespace) -> str | None:
+    """The mixture's file, if the command was given one in place of a dataset."""
+    named = getattr(args, "sources", None) or [getattr(args, "folder", None)]
+    return named[0] if len(named) == 1 and is_recipe(named[0]) else None
+
+
+def run_for_each_source(run: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
+    """Given a mixture's file, a command handles each source in turn. Only a step is one of the mixture as a whole."""
+    file = recipe_in(args)
+    if file is None or any(getattr(args, name, None) is not None for name in ("step", "state", "html")):
+        run(args)
+        return
+    printed: dict[str, io.StringIO] = {}
+    try:
+        for name, entry in recipe.read(file).sources.items():
+            paths = entry.path if isinstance(entry.path, list) else [entry.path]
+            own = vars(args) | entry.options | {"sources": paths, "folder": paths[0]}
+            if "out" in args:
+                if name in ("", ".", "..") or "/" in name:
+                    raise ArgumentError(f"the source {name!r} in {file} cannot be a folder's name. Rename it.")
+                own["out"] = f"{args.out.rstrip('/')}/{name}"
+            if args.json:
+                with contextlib.redirect_stdout(printed.setdefault(name, io.StringIO())):
+                    run(argparse.Namespace(**own))
+            else:
+                print(printable(f"[sources.{name}]"))
+                run(argparse.Namespace(**own))
+    finally:  # a command that fails may have printed what it found
+        if printed:
+            print(json.dumps({name: json.loads(text.getvalue() or "null") for name, text in printed.items()}))

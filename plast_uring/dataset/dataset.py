@@ -1,6 +1,7 @@
 """One stream of tokens over many shards."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,6 +79,11 @@ class OnTheFly:
         raise NotImplementedError
 
 
+def is_recipe(data: Any) -> bool:
+    """Whether an argument that may name data names a mixture's file."""
+    return isinstance(data, str | os.PathLike) and os.fsdecode(data).endswith(".toml")
+
+
 def open_dataset(
     source: arguments.PathLike | Sequence[arguments.PathLike],
     *,
@@ -101,6 +107,8 @@ def open_dataset(
         config: A `Config` or the path of a TOML file, for the cache and for requests.
         storage_options: For a URL: fsspec's options, such as credentials, or an fsspec filesystem.
     """
+    if is_recipe(source):
+        raise ArgumentError(f"{source} would be the file of a mixture, not a dataset. Pass it to Mixture.from_file.")
     options = {"format": format, "dtype": dtype, "column": column, "split": split, "storage_options": storage_options}
     layout = formats.describe(source, resolve(config, None), **options)
     if eos is not None:

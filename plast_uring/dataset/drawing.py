@@ -143,7 +143,7 @@ class _Circle:
     def _tokens_before(self, places: Numbers) -> int:
         """Summed over places, which may lie on the second time round."""
         laps, within = np.divmod(places, self._count)
-        return int(sum(self._starts(within).tolist())) + int(laps.sum()) * (self._end - self._start)
+        return int(sum(self._starts(within).tolist()) + int(laps.sum()) * (self._end - self._start))
 
     def _starts(self, places: Numbers) -> Numbers:
         wanted = (self._first + places).tolist()

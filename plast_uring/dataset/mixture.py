@@ -5,13 +5,15 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from .. import arguments
 from ..config import Config
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError, PlastError
 from ..files.remote import StorageOptions
-from .dataset import Dataset, source_of
+from ..order import Blend
+from . import recipe
+from .dataset import Dataset, is_recipe, open_dataset, source_of
 from .source import Source
 
 _Weights = Mapping[str, float]
@@ -26,6 +28,11 @@ class Sources(NamedTuple):
     order: int = 1  # unless the loader's argument or a state names another
     phases_in_tokens: bool = False  # their starts count tokens, and not rows
 
+    def phases_for(self, seq_len: int) -> list[tuple[int, list[Fraction]]]:
+        """With starts that count rows of this length."""
+        unit = seq_len if self.phases_in_tokens else 1
+        return list({-(-start // unit): weights for start, weights in self.phases}.items())
+
 
 class Mixture:
     """An endless stream of rows from several sources, for a `Loader`. A source that runs out starts its next epoch.
@@ -35,6 +42,8 @@ class Mixture:
         weights: The same names, each with its share of the rows; they need not add up to 1. Or a schedule: a list of
             `(first_position, weights)` from position 0, where positions count the rows of all ranks.
     """
+
+    _budget: int | None = None  # in tokens, from a file
 
     def __init__(
         self,
@@ -57,12 +66,49 @@ class Mixture:
                 "things. Pretokenize one of them again."
             )
 
+    @classmethod
+    def from_file(cls, path: arguments.PathLike, *, config: Config | arguments.PathLike | None = None) -> Self:
+        """The mixture that a TOML file describes. docs/packing.md has its keys. `config` is for opening its sources."""
+        found = recipe.read(path)
+        sources = {}
+        for name, entry in found.sources.items():
+            try:
+                sources[name] = open_dataset(entry.path, **{"config": config, **entry.options})
+            except PlastError as error:
+                error.args = (f"sources.{name} in {found.file}: {error}",)
+                raise
+        mixture = cls(sources, dict.fromkeys(sources, 1))
+        phases = found.phases([data.num_tokens for data in sources.values()])
+        mixture._inside = mixture._inside._replace(phases=phases, order=2, phases_in_tokens=True)
+        mixture._budget = found.budget
+        return mixture
+
+    def plan(self, tokens: int | str | None = None, seq_len: int = 2048) -> dict[str, dict[str, Any]]:
+        """What a run of so many tokens takes from each source: its `share`, its `tokens`, and its `epochs`.
+
+        By default the run is as long as the file's budget, or else as all sources together. Rows are taken to be full.
+        """
+        inside, seq_len = self._inside, arguments.integer("seq_len", seq_len, 1)
+        sizes = [source.num_tokens for source in inside.sources]
+        tokens = arguments.tokens("tokens", self._budget or sum(sizes) if tokens is None else tokens, seq_len)
+        if inside.phases:
+            blend = Blend(inside.names, sizes, inside.phases_for(seq_len))
+            used = [rows * seq_len for rows in blend.drawn(tokens // seq_len)]
+        else:
+            used = [tokens * size // sum(sizes) for size in sizes]
+        return {
+            name: {"share": own / max(1, sum(used)), "tokens": own, "epochs": own / max(1, size)}
+            for name, own, size in zip(inside.names, used, sizes, strict=True)
+        }
+
     def __repr__(self) -> str:
         return f"<Mixture of {len(self._inside.names)} source(s): {', '.join(map(repr, self._inside.names))}>"
 
 
 def sources_of(data: Any, config: Config | None = None, storage_options: StorageOptions | None = None) -> Sources:
-    """The inside of a `Mixture`, of a `Dataset`, or of whatever `open_dataset` takes."""
+    """The inside of a `Mixture`, of a `Dataset`, of a mixture's file, or of whatever `open_dataset` takes."""
+    if is_recipe(data):
+        data = Mixture.from_file(data, config=config)
     return data._inside if isinstance(data, Mixture) else Sources([source_of(data, config, storage_options)], [], [])
 
 

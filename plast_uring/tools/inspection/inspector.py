@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from ... import arguments
 from ...config import Config
-from ...dataset import Dataset, Mixture, Source, Sources, documents, sources_of
+from ...dataset import Dataset, Mixture, Source, Sources, documents, is_recipe, sources_of
 from ...errors import ArgumentError, RangeError
 from ...tokenizer import Tokenizer, load, of_dataset
 from ..contents import Contents
@@ -25,8 +25,8 @@ class Inspector:
     """Looks inside a dataset of any format. Every answer is plain data. docs/tools.md lists their keys.
 
     Args:
-        data: A `Dataset`, or whatever `open_dataset` takes; also a table of text, for its rows. Of a `Mixture`, only
-            steps can be seen.
+        data: A `Dataset`, or whatever `open_dataset` takes; also a table of text, for its rows. Of a `Mixture` or
+            its file, only steps can be seen.
         tokenizer: For decoding, in any form that `pretokenize` takes. A dataset of ours brings its own.
         format, dtype, column, split, eos, config, storage_options: As for `open_dataset`.
     """
@@ -46,6 +46,8 @@ class Inspector:
     ) -> None:
         options = {"format": format, "dtype": dtype, "column": column, "split": split, "eos": eos}
         options["storage_options"] = storage_options
+        if is_recipe(data):
+            data = Mixture.from_file(str(data), config=config)
         self._mixture = data if isinstance(data, Mixture) else None
         if isinstance(data, Mixture):
             self._sources = [Contents(Dataset(source), **options) for source in sources_of(data).sources]
