@@ -20,6 +20,7 @@ cdef extern from "../guard.h" nogil:
     int __builtin_ctzll(unsigned long long)
 
 cdef enum:
+    MAX_LEVELS = 6  # of 64 branches each, which is enough for any int32
     CHECK_BITS = 20
     CHECK_MASK = (1 << CHECK_BITS) - 1
 
@@ -46,16 +47,61 @@ cdef inline int64_t get(const uint8_t **at, const uint8_t *end) noexcept nogil:
     return -1
 
 
+cdef struct RoomSet:
+    # Level 0 has a bit for each number in the set, and each further level a bit for each word below that is not 0.
+    uint64_t *levels[MAX_LEVELS]
+    int depth
+
+
+cdef inline void add_room(RoomSet *rooms, Py_ssize_t room) noexcept nogil:
+    cdef int level
+    for level in range(rooms.depth):
+        rooms.levels[level][room >> 6] |= 1ULL << (room & 63)
+        room >>= 6
+
+
+cdef inline void remove_room(RoomSet *rooms, Py_ssize_t room) noexcept nogil:
+    cdef int level
+    for level in range(rooms.depth):
+        rooms.levels[level][room >> 6] &= ~(1ULL << (room & 63))
+        room >>= 6
+        if rooms.levels[level][room]:
+            break
+
+
+cdef inline Py_ssize_t least_room(const RoomSet *rooms, Py_ssize_t needed) noexcept nogil:
+    """The lowest number in the set that is `needed` or more, or -1."""
+    cdef int level
+    cdef uint64_t bits
+    for level in range(rooms.depth):
+        bits = rooms.levels[level][needed >> 6] >> (needed & 63)
+        if bits:
+            needed += __builtin_ctzll(bits)
+            while level:
+                level -= 1
+                needed = 64 * needed + __builtin_ctzll(rooms.levels[level][needed])
+            return needed
+        needed = (needed >> 6) + 1
+    return -1
+
+
 cdef void best_fit(const int32_t[::1] lengths, Py_ssize_t count, int32_t seq_len, int32_t[::1] row_of):
     """Longest piece first, each into the fullest row that has room for it."""
     cdef int32_t[::1] top = np.full(seq_len + 1, -1, np.int32)  # by length, and later by room: a stack
     cdef int32_t[::1] below = np.empty(count, np.int32)
     cdef int32_t[::1] ordered = np.empty(count, np.int32)
-    cdef uint64_t[::1] has_room = np.zeros(seq_len // 64 + 1, np.uint64)  # a bit for each stack that is not empty
-    cdef Py_ssize_t i, word, length, room, done = 0
+    cdef uint64_t[::1] words = np.zeros(seq_len // 32 + 2 * MAX_LEVELS, np.uint64)
+    cdef RoomSet rooms  # those whose stacks are not empty
+    cdef Py_ssize_t i, length, room, done = 0, used = 0, highest = seq_len
     cdef int32_t piece, row, rows = 0
-    cdef uint64_t bits
+    rooms.depth = 0
     with nogil:
+        while highest:
+            highest >>= 6
+            rooms.levels[rooms.depth] = &words[used]
+            rooms.depth += 1
+            used += highest + 2  # a search may look one word further
+
         for i in range(count - 1, -1, -1):
             below[i], top[lengths[i]] = top[lengths[i]], i
         for length in range(seq_len, 0, -1):
@@ -67,24 +113,19 @@ cdef void best_fit(const int32_t[::1] lengths, Py_ssize_t count, int32_t seq_len
         for i in range(count):
             piece = ordered[i]
             length = lengths[piece]
-            word = length // 64
-            bits = has_room[word] >> (length % 64) << (length % 64)
-            while bits == 0 and word + 1 < has_room.shape[0]:
-                word += 1
-                bits = has_room[word]
-            if bits:
-                room = 64 * word + __builtin_ctzll(bits)
+            room = least_room(&rooms, length)
+            if room >= 0:
                 row = top[room]
                 top[room] = below[row]
                 if top[room] < 0:
-                    has_room[word] &= ~(1ULL << (room % 64))
+                    remove_room(&rooms, room)
             else:
                 room, row = seq_len, rows
                 rows += 1
             row_of[piece] = row
             room -= length
             below[row], top[room] = top[room], row
-            has_room[room // 64] |= 1ULL << (room % 64)
+            add_room(&rooms, room)
 
 
 def cut(const int64_t[::1] ends, int64_t at, int64_t seq_len, int64_t[::1] out):

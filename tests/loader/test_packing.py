@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from lockstep import reader_first
 
 import plast_uring as pu
+from plast_uring import order
 from plast_uring.dataset import documents as documents_module
 from plast_uring.deliver.host import HostBatches
 from plast_uring.loader.samples import windows
@@ -152,6 +153,20 @@ def test_groups_pad_within_a_point_of_the_whole_corpus(seq_len, typical, arrange
         lengths.sum() / (rows * seq_len) for rows in (packer.rows, rows_of_best_fit_decreasing(lengths, seq_len))
     )
     assert len(groups) > 1 and max(groups) <= 2**16 + 256 and ours > best - 0.01
+
+
+@pytest.mark.parametrize("seq_len", [1, 63, 64, 4095, 4096, 2**18 - 1, 2**18, 2**20])
+def test_long_rows_are_packed_as_the_oracle_packs_them(seq_len):
+    lengths = np.ceil(seq_len * np.random.default_rng(seq_len).random(120) ** 4).astype(np.int64)
+    ends, parts = np.cumsum(lengths), []
+    packer = order.Packer(seq_len, True, lambda *group: parts.extend(part.tobytes() for part in group))
+    packer.add(ends)
+    packer.flush()
+    plan, rows = np.frombuffer(b"".join(parts), np.uint8), np.arange(packer.rows)[None]
+    table = np.array([[plan.ctypes.data, packer.record_bytes, packer.rows, 0, ends[-1], 1]])
+    spans, first, _, _ = order.unpack(table, np.zeros_like(rows), rows, seq_len, seq_len)
+    found = np.split(np.searchsorted(ends, spans[:, 0], "right"), first[1:-1])
+    assert [row.tolist() for row in found] == oracle.best_fit_decreasing(lengths.tolist(), seq_len)
 
 
 def test_a_plan_of_many_groups_keeps_every_token_and_is_pinned(tmp_path, monkeypatch):
