@@ -15,6 +15,7 @@ from ..dataset import Dataset, Mixture, OnTheFly, sources_of
 from ..errors import ArgumentError, DeviceError
 from ..files.remote import StorageOptions
 from . import ranks
+from ._loop import Loop
 from .producer import Producer
 from .settings import Settings
 from .shards import ShardProducer
@@ -123,7 +124,7 @@ class Loader:
             ranks.check_unchanged(settings.rank, settings.world_size)
         with self._locked():
             self._producer.begin_loop()
-        return _Loop(self)
+        return Loop(self)
 
     def seek(self, step: int) -> None:
         """Make `step` of the current epoch the next one. Takes constant time."""
@@ -199,27 +200,3 @@ class Loader:
                 raise DeviceError("CUDA does not survive a fork. Make the loader in a process that was spawned.")
             self._adopt(copy.copy(self._producer))
         return self._lock
-
-
-class _Loop:
-    """One `for` loop. Not a generator, because after an error a generator would report the end of the epoch."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader: Loader | None = loader
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        if (loader := self._loader) is None:
-            raise StopIteration
-        try:
-            with loader._locked():
-                batch = loader._producer.take()
-        except Exception:
-            loader._producer.dismiss_daemon()
-            raise
-        if batch is None:
-            self._loader = None
-            raise StopIteration
-        return batch

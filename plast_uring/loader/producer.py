@@ -78,7 +78,7 @@ class Producer(Generic[Position]):
             if self._steps_ahead:
                 self._plan_ahead()
             batch = hand.batches.batch(hand.taken)
-            hand.taken += 1
+            hand.taken += 1  # no call may follow: Ctrl-C could come in it, and lose the batch
         except BaseException:
             self.move(self.position)  # so another try reads this step again
             raise

@@ -326,6 +326,49 @@ def test_a_closed_loader_says_so_and_keeps_its_state(counting):
             attempt()
 
 
+def test_threads_that_wait_at_the_end_of_an_epoch_do_not_begin_the_next(counting):
+    loader, arrived = id_loader(counting), threading.Semaphore(0)
+    loader.seek(len(loader) - 1)
+    loop, locked = iter(loader), loader._locked
+    with ThreadPoolExecutor(3) as pool:
+        with locked():
+            loader._locked = lambda: arrived.release() or locked()
+            results = [pool.submit(next, loop, None) for _ in range(3)]
+            for _ in results:
+                arrived.acquire()
+        assert sum(result.result() is not None for result in results) == 1
+    loader.close()
+
+
+def test_ctrl_c_at_any_moment_inside_next_loses_no_batch_and_no_end_of_an_epoch(counting):
+    code = """
+        import itertools, os, signal, sys, plast_uring as pu
+        from helpers import id_loader, ids
+        def interrupt(number, frame):
+            if frame.f_code.co_filename.startswith(os.path.dirname(pu.__file__)) and armed:
+                armed.clear()
+                raise KeyboardInterrupt
+        data, armed, caught = pu.open_dataset(sys.argv[1], dtype="u2", format="raw"), [], 0
+        loader, undisturbed = id_loader(data), id_loader(data)
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+        while caught < 400:
+            loop, batches = iter(loader), []
+            while True:
+                try:
+                    for batch in loop:
+                        batches.append(batch)
+                        armed[:] = [True] * (len(batches) % 25 in (0, 23, 24))
+                    break
+                except KeyboardInterrupt:
+                    caught += 1
+            armed.clear()
+            assert ids(batches) == ids(undisturbed)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    run_quietly(code, os.path.dirname(counting._source.layout.shards[0].path))
+
+
 def test_threads_that_share_a_loader_get_each_batch_once(counting):
     loader = id_loader(counting, repeat=True)
     with ThreadPoolExecutor(4) as pool:
