@@ -34,7 +34,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
-        if name.startswith(("PLAST_URING_", "SLURM_", "OMPI_", "PMI_")) or name in ("RANK", "WORLD_SIZE"):
+        if name.startswith(("PLAST_URING_", "SLURM_", "OMPI_", "PMI", "PALS_")) or name in ("RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PLAST_URING_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")

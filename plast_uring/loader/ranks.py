@@ -7,6 +7,7 @@ from .. import arguments
 from ..errors import ArgumentError
 
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+_TASK_RANKS = ("PMIX_RANK", "PALS_RANKID", "PMI_RANK")  # some launchers tell a task its number, and not the count
 _REMEDY = "Pass both rank and world_size to the Loader."
 
 
@@ -76,6 +77,12 @@ def _alone() -> tuple[int, int]:
         if (tasks := _variable(name) or 1) > 1:
             raise ArgumentError(
                 f"{name} shows {tasks} tasks, but no rank was found, so each would read the same data. {_REMEDY}"
+            )
+    for name in _TASK_RANKS:
+        if task := _variable(name):
+            raise ArgumentError(
+                f"{name} shows that this is task {task} of several, but no world size was found, so each would read "
+                f"the same data. {_REMEDY}"
             )
     return 0, 1
 

@@ -19,6 +19,8 @@ def set_all(monkeypatch, environment):
     [
         ({}, (None, None), (0, 1)),
         ({"SLURM_NTASKS": "1"}, (None, None), (0, 1)),
+        ({"PMIX_RANK": "0"}, (None, None), (0, 1)),
+        (TORCHRUN | {"PALS_RANKID": "2"}, (None, None), (2, 4)),
         (TORCHRUN, (None, None), (2, 4)),
         (TORCHRUN | {"SLURM_NTASKS": "8"}, (None, 4), (2, 4)),
         (TORCHRUN, (0, 2), (0, 2)),
@@ -36,6 +38,8 @@ def test_ranks_are_found(monkeypatch, environment, given, expected):
     [
         ({"SLURM_NTASKS": "8"}, (None, None), "SLURM_NTASKS"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, (None, None), "OMPI_COMM_WORLD_SIZE"),
+        ({"PMIX_RANK": "1"}, (None, None), "PMIX_RANK"),
+        ({"PALS_RANKID": "3"}, (None, None), "PALS_RANKID"),
         ({"WORLD_SIZE": "2"}, (None, None), "only one"),
         ({"RANK": "1"}, (None, None), "only one"),
         ({"RANK": "one", "WORLD_SIZE": "2"}, (None, None), "'one'"),
