@@ -36,9 +36,9 @@ cdef class Descriptors:
     cdef OpenFile *entries
     cdef int32_t *entry_of
     cdef int capacity
-    cdef int allowance  # for all readers together
-    cdef const int64_t *readers
-    cdef int used
+    cdef int allowance
+    cdef int used  # entries
+    cdef int opened  # files in those
     cdef int hand
     cdef int pid
 

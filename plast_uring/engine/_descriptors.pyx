@@ -24,8 +24,16 @@ cdef extern from "<fcntl.h>" nogil:
 cdef extern from "direct_alignment.h" nogil:
     int direct_alignment(int fd)
 
+cdef extern from * nogil:
+    enum:
+        __ATOMIC_RELAXED
+    int __atomic_add_fetch(int *value, int change, int order)
+    int __atomic_load_n(int *value, int order)
+
 cdef enum:
     MAX_PATH = 4096
+
+cdef int open_in_process = 0  # files that all readers of all loaders hold
 
 
 def alignment_of(int fd):
@@ -34,7 +42,7 @@ def alignment_of(int fd):
 
 
 def open_files_allowed():
-    """For all readers of a loader. A quarter of the limit leaves room for the training program and other loaders."""
+    """For a reader that is alone in its process. All readers together stay below twice as many."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return min(4096, max(1, limit // 4)) if limit > 0 else 4096
 
@@ -46,9 +54,7 @@ cdef class Descriptors:
     def __cinit__(self, files, bint direct, str advice):
         cdef const uint64_t[:, ::1] table = files.table
         cdef bytes names = files.names
-        cdef const int64_t[::1] readers = files.readers
-        self.files = files  # owns what the three pointers point to
-        self.readers = &readers[0]
+        self.files = files  # owns what the two pointers point to
         self.names = names
         self.known = <const Known *>&table[0, 0]
         self.count = table.shape[0]
@@ -74,7 +80,7 @@ cdef class Descriptors:
         """Open the file if need be, and keep it open until the caller takes one off its `pins`."""
         cdef OpenFile *entry
         cdef int code, share = self.share()
-        while self.used > share and self.entries[self.used - 1].pins == 0:  # a new reader has come
+        while self.used > share and self.entries[self.used - 1].pins == 0:  # other readers have opened files
             self.used -= 1
             self._free(&self.entries[self.used])
         if self.entry_of[file]:
@@ -96,13 +102,19 @@ cdef class Descriptors:
             if code:
                 return code
             self.entry_of[file] = entry - self.entries + 1
+            self.opened += 1
+            __atomic_add_fetch(&open_in_process, 1, __ATOMIC_RELAXED)
         entry.pins += 1
         entry_out[0] = entry
         return 0
 
     cdef int share(self) noexcept nogil:
-        """How many files this reader may have open now."""
-        return min(self.capacity, max(1, self.allowance // <int>self.readers[0]))
+        """How many files this reader may have open now: half of what the others leave of the process's limit.
+
+        So busy readers settle on equal shares, and a new one finds room even if the others are idle.
+        """
+        cdef int others = __atomic_load_n(&open_in_process, __ATOMIC_RELAXED) - self.opened
+        return min(self.capacity, max(1, self.allowance - (others + 1) // 2))
 
     cdef int _open(self, int64_t file, OpenFile *entry) noexcept nogil:
         cdef const Known *known = &self.known[file]
@@ -161,6 +173,8 @@ cdef class Descriptors:
             unistd.close(entry.fd)
             entry.fd = -1
             self.entry_of[entry.file] = 0
+            self.opened -= 1
+            __atomic_add_fetch(&open_in_process, -1, __ATOMIC_RELAXED)
 
     cdef void close_evicted(self) noexcept nogil:
         cdef struct_stat status

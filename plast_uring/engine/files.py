@@ -31,7 +31,6 @@ class Files:
 
     def _set(self, paths: Sequence[str], known: NDArray[np.int64], series: _Series) -> None:
         self.paths = paths
-        self.readers = np.ones(1, np.int64)  # how many share the limit on open files. It may change while they read
         names = bytearray(os.fsencode("\0".join(paths)) + b"\0")
         table = np.zeros((len(paths), 5), np.uint64)
         table[1:, 0] = np.flatnonzero(np.frombuffer(names, np.uint8) == 0)[:-1] + 1

@@ -15,6 +15,8 @@ _SLOTS = 8
 _READERS = _SLOTS // 2  # each needs a slot to fill while its last one waits for the caller
 MAX_SLOTS = 32
 _MAX_SLOT_BYTES = 2**30  # JAX counts offsets in 32 bits
+# On NVMe, kernels from before December 2023 fail a read that begins exactly one page into a registered buffer.
+_UNUSED = 2 * PAGE
 _MIN_STAGING = 64 * 1024
 _MAX_STAGING = 32 * 1024 * 1024
 
@@ -49,11 +51,11 @@ class Ring:
         self._rooms = -(-readers // _READERS)
         size = staging + self._rooms * self._room
         with trying_to(f"allocate a ring of {size} bytes for batches of {batch_bytes} bytes"):
-            memory = allocate(size)
+            memory = allocate(_UNUSED + size)
         self.size = size
         self.memory = memory
-        self.staging = memory[:staging]
-        self._rows = memory[staging:]
+        self.staging = memory[_UNUSED : _UNUSED + staging]
+        self._rows = memory[_UNUSED + staging :]
         self._batch_bytes = batch_bytes
 
     def with_own_staging(self) -> Self:

@@ -91,9 +91,6 @@ class ChunkReader:
     def close(self) -> None:
         self._engine.close()
 
-    def share_open_files(self, readers: int) -> None:
-        self.files.readers[0] = readers
-
     def steps_in_chunk(self, schedule: Schedule, cursor: Cursor, steps: int) -> int:
         """How many of the steps `start` can take. One that crosses the end of a shard or of the data is no view."""
         if self.makes_views:

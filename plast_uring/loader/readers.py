@@ -76,7 +76,6 @@ class Readers(ReadAhead):
             reader.interrupt()
 
     def _work(self) -> None:
-        self._chunks.share_open_files(self._count.wanted)
         self._read(0, self._open(0, self._ring, 1))
 
     def _work_beside(self, number: int) -> None:
@@ -157,7 +156,6 @@ class Readers(ReadAhead):
     def _start_readers(self) -> None:
         """Those that are wanted and missing. One that is no longer wanted ends by itself, after its next chunk."""
         self._count.review(self._waited_s, sum(self._busy_s))
-        self._chunks.share_open_files(max(self._count.wanted, len(self._open_readers)))
         for number in range(1, self._count.wanted):
             if not (self.stopped or (number in self._threads and self._threads[number].is_alive())):
                 try:

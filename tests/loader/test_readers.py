@@ -151,9 +151,29 @@ def test_readers_share_the_limit_on_open_files(tmp_path, config):
         with pu.Loader(data, seq_len=25, batch_size=20, output="tokens", config=config) as loader:
             for _ in range(3):
                 assert np.array_equal(np.sort(list(loader), axis=None), np.arange(60_000))
-            assert 16 < len(os.listdir("/proc/self/fd")) <= 64 + 4 + 4  # and the queues, the streams and this listing
+            assert 16 < len(os.listdir("/proc/self/fd")) <= 128 + 4 + 4  # and the queues, the streams and this listing
     """
     run_quietly(code, tmp_path, config.backend, config.direct)
+
+
+def test_loaders_share_the_limit_on_open_files_and_leave_half_to_the_program(tmp_path):
+    code = """
+        import os, sys, resource, pathlib, numpy as np, plast_uring as pu
+        from helpers import write_bare
+        data = write_bare(pathlib.Path(sys.argv[1]), np.arange(60_000, dtype="u2"), range(200, 60_000, 200))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        config = pu.Config(backend="mmap", readers=1, ring_size="256KiB")
+        loaders = [pu.Loader(data, seq_len=25, batch_size=20, output="tokens", config=config) for _ in range(10)]
+        for loader in loaders * 2:
+            assert np.array_equal(np.sort(list(loader), axis=None), np.arange(60_000))
+        assert 64 < len(os.listdir("/proc/self/fd")) <= 128 + 10 + 4  # each may always open one file
+    """
+    run_quietly(code, tmp_path)
+
+
+def test_no_read_lands_in_the_first_two_pages_of_the_registered_memory():
+    ring = Ring(1, 1)
+    assert min(part.ctypes.data for part in (ring.staging, *ring.slots(1)[1])) == ring.memory.ctypes.data + 8192
 
 
 def test_more_readers_get_more_slots_of_the_same_size():
