@@ -19,6 +19,7 @@ from helpers import TESTS, needs, pretokenize, write_jsonl
 
 import plast_uring as pu
 from plast_uring.cli import main
+from plast_uring.dataset import recipe
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -131,7 +132,10 @@ def test_commands_run(code, workplace):
 @blocks("toml")
 def test_a_config_file_is_taken(code, tmp_path):
     (tmp_path / "config.toml").write_text(code)
-    assert pu.Config(file=tmp_path / "config.toml") != pu.Config()
+    if "[sources." in code:
+        assert recipe.read(tmp_path / "config.toml").sources
+    else:
+        assert pu.Config(file=tmp_path / "config.toml") != pu.Config()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

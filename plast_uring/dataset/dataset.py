@@ -45,12 +45,16 @@ class Dataset:
 
     def document(self, i: int) -> NDArray[Any]:
         """The tokens of document `i`, with its BOS and EOS."""
-        i = arguments.integer("the document's number", i, -(2**62))
-        if self.num_documents is None:
-            raise DataError(f"{self} does not record where documents end. Use read(start, stop).")
-        if not 0 <= i < self.num_documents:
-            raise RangeError(f"there is no document {i}: {self} has documents 0 to {self.num_documents - 1}")
-        return self.read(*self._source.span(i))
+        return self.read(*self._source.span(self._number(i)))
+
+    def origin(self, i: int) -> dict[str, Any]:
+        """The input `file` that document `i` came from, and its `row` there, counted from 1 as in bad_rows.jsonl."""
+        if (found := self._source.origin(self._number(i))) is None:
+            raise DataError(
+                f"{self} does not record where document {i} came from: its shard was converted, or written by release "
+                "0.1.0, or copied without its .origins file. Copy that too, or pretokenize again."
+            )
+        return found
 
     def split(self, *fractions: float, seed: int | None = None) -> tuple["Dataset", ...]:
         """Parts with these shares of the tokens. No document is cut, if it is known where documents end.
@@ -69,6 +73,15 @@ class Dataset:
 
     def __repr__(self) -> str:
         return str(self._source)
+
+    def _number(self, i: Any) -> int:
+        """Of a document that exists."""
+        number = arguments.integer("the document's number", i, -(2**62))
+        if self.num_documents is None:
+            raise DataError(f"{self} does not record where documents end. Use read(start, stop).")
+        if not 0 <= number < self.num_documents:
+            raise RangeError(f"there is no document {i}: {self} has documents 0 to {self.num_documents - 1}")
+        return number
 
 
 class OnTheFly:

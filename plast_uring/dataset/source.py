@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import os
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 
 from ..errors import DataError, StateError
 from ..files import parallel
-from ..formats import Layout
+from ..formats import Layout, native
+from ..formats.native import origins
 from .extents import ExtentMap
 from .selection import Selection
 
@@ -123,6 +125,14 @@ class Source:
         start, stop = index.span(within)
         first = int(self.tokens.count_before(int(self.shard_starts[shard]) + start))
         return first, first + stop - start
+
+    def origin(self, document: int) -> dict[str, Any] | None:
+        """The file and the row that it came from. Another tool's shard is itself that file."""
+        number, within = _find(self.shard_documents, int(self.documents.outer_of(document)))
+        shard = self.layout.shards[number]
+        if self.layout.format == native.NAME:
+            return origins.find(shard, within)
+        return {"file": os.path.basename(shard.path), "row": within + 1}
 
     def shard_at(self, token: int) -> tuple[int, int]:
         """The number of the shard that has a token, and the token's number within it."""

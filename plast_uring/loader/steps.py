@@ -40,7 +40,9 @@ class Steps:
         schedule = settings.schedule(sum(samples.counts), shuffle, block_samples, repeat=repeat)
         _check_size(samples, schedule, output)
         if data.names:
-            schedule = MixedSchedule.like(schedule, Blend(data.names, samples.counts, data.phases_for(settings.seq_len)))
+            schedule = MixedSchedule.like(
+                schedule, Blend(data.names, samples.counts, data.phases_for(settings.seq_len))
+            )
         return cls(settings, data.names, output, samples, schedule)
 
     def within_epoch(self, epoch: int, step: int, last: int) -> Cursor:

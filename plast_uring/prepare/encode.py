@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import trying_to
-from ..formats.native import ShardWriter
+from ..formats.native import ShardWriter, origins
 from ..text import corpus
 from ..text.base import BadRow, Piece
 from ..tokenizer import Tokenizer
 from .tasks import Result, Tools
 
 BAD_ROWS_SUFFIX = ".bad"  # a line of JSON for each: the piece's number in the unit, the row and the reason
+ROWS_SUFFIX = ".rows"  # three int64 for each run of consecutive rows: its first document, its piece and its row
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Unit:
         characters = empty = bad = 0
         lines = [0] * len(self.pieces)
         listed: dict[str, int] = {}
+        pieces, rows = [np.empty(0, np.int64)], [np.empty(0, np.int64)]  # of each document
         with ShardWriter(self.folder, prefix, dtype, self.settings.shard_size) as writer:
             for number, piece in enumerate(self.pieces):
                 for batch in tools.cursor.read(piece):
@@ -67,7 +70,10 @@ class Unit:
                         if not self.settings.skip:
                             raise corpus.refusal(piece, batch)
                         listed[prefix + BAD_ROWS_SUFFIX] = self._list(prefix + BAD_ROWS_SUFFIX, number, batch.bad_rows)
-                    tokens, lengths = tokenizer.documents(batch.texts, dtype, corpus.name_of(piece.file))
+                    tokens, lengths = tokenizer.encode(batch.texts, corpus.name_of(piece.file), dtype)
+                    rows.append(np.array(batch.rows, np.int64)[lengths > 0])
+                    pieces.append(np.full(len(rows[-1]), number))
+                    lengths = lengths[lengths > 0]
                     writer.add(tokens, lengths)
                     empty += len(batch.texts) - len(lengths)
                     bad += len(batch.bad_rows)
@@ -76,10 +82,16 @@ class Unit:
                     report(step)
                 corpus.check_unchanged(piece.file)
             shards = writer.finish()
+        listed[prefix + ROWS_SUFFIX] = self._note(prefix + ROWS_SUFFIX, np.concatenate(pieces), np.concatenate(rows))
         files = writer.sizes() | listed
         return Result(
             self.name, files, characters, shards, empty, bad, lines, tools.cursor.at_end, tools.cursor.fraction
         )
+
+    def _note(self, name: str, pieces: NDArray[np.int64], rows: NDArray[np.int64]) -> int:
+        path, starts = os.path.join(self.folder, name), origins.run_starts(pieces, rows)
+        with trying_to(f"write {path}"), open(path, "wb") as file:
+            return file.write(np.stack([starts, pieces[starts], rows[starts]], axis=1).tobytes())
 
     def _list(self, name: str, piece_number: int, rows: list[BadRow]) -> int:
         path = os.path.join(self.folder, name)

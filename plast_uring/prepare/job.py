@@ -21,7 +21,7 @@ from ..formats.native import Manifest, manifest
 from ..formats.tables import columns
 from ..text import corpus, finding, iterable
 from ..tokenizer import load, tokenizer_files
-from . import identity, output, report, shuffle, units
+from . import identity, origins, output, report, shuffle, units
 from .encode import JobSettings, Unit
 from .journal import Journal
 from .options import Options, check_for_iterable
@@ -219,10 +219,8 @@ class _Job:
             for file in self._files:
                 corpus.check_unchanged(file)
             content = self._count(done)
-            if seed is not None:
-                shards = self.runner.shuffle(settings, [result for _, result in done], seed)
-                content = dataclasses.replace(content, shards=shards)
-            self._install(content, done)
+            shuffled = [] if seed is None else self.runner.shuffle(settings, [result for _, result in done], seed)
+            self._install(dataclasses.replace(content, shards=origins.write(self._work, done, shuffled, seed)), done)
         return manifest.read(str(self._out))
 
     def _count(self, done: Sequence[tuple[Unit, Result]]) -> Manifest:

@@ -11,19 +11,29 @@ from .encode import BAD_ROWS_SUFFIX, Unit
 from .tasks import Result
 
 
-def lines(work: Path, done: Sequence[tuple[Unit, Result]]) -> Iterator[bytes]:
-    """In the corpus's order. A file is named from the folder that holds all inputs, so that no path is absolute."""
+def places(done: Sequence[tuple[Unit, Result]]) -> Iterator[tuple[Result, list[tuple[str, int]]]]:
+    """For each piece of each unit: the name of its file, and the rows of that file which lie in earlier pieces.
+
+    A file is named from the folder that holds all inputs, so that no path is absolute.
+    """
     root = os.path.commonpath([os.path.dirname(piece.file.path) for unit, _ in done for piece in unit.pieces])
-    before = 0  # lines of the file that lie in its earlier pieces
+    before = 0
     for unit, result in done:
-        offsets = []
+        found = []
         for piece, count in zip(unit.pieces, result.lines, strict=True):
-            offsets.append(before := before if piece.start else 0)
+            before = before if piece.start else 0
+            found.append((corpus.name_of(piece.file).removeprefix(os.path.join(root, "")), before))
             before += count
+        yield result, found
+
+
+def lines(work: Path, done: Sequence[tuple[Unit, Result]]) -> Iterator[bytes]:
+    """In the corpus's order."""
+    for result, pieces in places(done):
         for path in (work / name for name in result.files if name.endswith(BAD_ROWS_SUFFIX)):
             for number, row, reason in map(json.loads, stored_lines(path)):
-                name = corpus.name_of(unit.pieces[number].file).removeprefix(os.path.join(root, ""))
-                yield json.dumps({"file": name, "row": row + offsets[number], "reason": reason}).encode() + b"\n"
+                name, before = pieces[number]
+                yield json.dumps({"file": name, "row": row + before, "reason": reason}).encode() + b"\n"
 
 
 def stored_lines(path: Path) -> Iterator[bytes]:

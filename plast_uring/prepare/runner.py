@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from ..errors import DataError
-from ..formats.native import ShardEntry
 from ..tokenizer import encoders
 from . import shuffle
 from .dispatcher import Dispatcher
@@ -37,7 +36,7 @@ class Runner:
             self.new_tokens += sum(shard.tokens for shard in result.shards)
         self._may_warn = False
 
-    def shuffle(self, settings: JobSettings, tokenized: Sequence[Result], seed: int) -> list[ShardEntry]:
+    def shuffle(self, settings: JobSettings, tokenized: Sequence[Result], seed: int) -> list[Result]:
         journal = self._journal
         deals = shuffle.deals(settings, [shard for result in tokenized for shard in result.shards], seed)
         undealt = {name for deal in deals if deal.name not in journal.finished for name in deal.shard.files()}
@@ -50,7 +49,7 @@ class Runner:
             journal.release(result, _shard_files(result))
         gathers = shuffle.gathers(deals, [journal.finished[deal.name] for deal in deals])
         list(self._run("Shuffling 2/2", gathers))
-        return [shard for gather in gathers for shard in journal.finished[gather.name].shards]
+        return [journal.finished[gather.name] for gather in gathers]
 
     def _run(self, title: str, todo: Iterable[Task | Series]) -> Iterator[Result]:
         from tqdm import tqdm

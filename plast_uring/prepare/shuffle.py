@@ -29,6 +29,8 @@ MIN_HELD_BYTES = 8 * 2**20
 MAX_HELD_BYTES = 512 * 2**20
 _BYTES_PER_DOCUMENT = 64  # of memory, beside its tokens
 _STEP_BYTES = 2**20
+_MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # shifts and factors
+KEYS_SUFFIX = ".keys"  # those of a bucket's documents, in their new order
 _TRAINED = np.uint32(2**31)
 
 
@@ -37,16 +39,29 @@ def held_bytes(total_bytes: int) -> int:
     return max(MIN_HELD_BYTES, min(MAX_HELD_BYTES, units.unit_bytes(total_bytes)))
 
 
+def _salts(seed: int) -> NDArray[np.uint64]:
+    return np.frombuffer(hashlib.sha256(f"documents {seed}".encode()).digest(), "<u8", 2)
+
+
 def keys(seed: int, first: int, count: int) -> NDArray[np.uint64]:
     """Rounds of SplitMix64's mixing step, which is one to one: no two documents share a key."""
     values = np.arange(first, first + count, dtype=np.uint64)
-    for salt in np.frombuffer(hashlib.sha256(f"documents {seed}".encode()).digest(), "<u8", 2):
+    for salt in _salts(seed):
         values += salt
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        for shift, factor in _MIXING:
             values ^= values >> np.uint64(shift)
             values *= np.uint64(factor)
-        values ^= values >> np.uint64(31)
     return values
+
+
+def numbers(seed: int, values: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """Of the documents that have these keys."""
+    for salt in _salts(seed)[::-1]:
+        for shift, factor in reversed(_MIXING):
+            values = values * np.uint64(pow(factor, -1, 2**64))
+            values ^= (values >> np.uint64(shift)) ^ (values >> np.uint64(2 * shift))
+        values -= salt
+    return values.astype(np.int64)
 
 
 def _picked(
@@ -139,7 +154,9 @@ class Gather(_Step):
                 else:
                     writer.add(picked, own_lengths)
             shards = writer.finish()
-        return Result(self.name, writer.sizes(), self.size, shards)
+        with trying_to(f"write {(path := os.path.join(self.folder, prefix + KEYS_SUFFIX))}"), open(path, "wb") as out:
+            files = writer.sizes() | {prefix + KEYS_SUFFIX: out.write(np.sort(key).data)}
+        return Result(self.name, files, self.size, shards)
 
 
 def deals(settings: JobSettings, shards: Sequence[ShardEntry], seed: int) -> list[Deal]:

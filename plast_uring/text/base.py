@@ -67,8 +67,12 @@ class BadRow(NamedTuple):
     remedy: str
 
 
+Row = tuple[int, str] | BadRow  # a document comes after its row's number
+
+
 class TextBatch(NamedTuple):
     texts: list[str]
+    rows: list[int]  # of the texts, counted as those of bad rows are
     bad_rows: list[BadRow]
     # A piece that begins in mid-file cannot know its first line's number. It counts from its own start, and its
     # batches say how many lines they cover, which the later pieces of the file have to add.
@@ -116,18 +120,19 @@ def checked(text: str, encoding: str | None = None) -> str:
     return text
 
 
-def gather(rows: Iterable[str | BadRow], fraction: Callable[[], float]) -> Iterator[LazyBatch]:
+def gather(rows: Iterable[Row], fraction: Callable[[], float]) -> Iterator[LazyBatch]:
     """Batches for a format that has to be parsed to be passed over. A place counts characters and rows."""
-    batch, first, place = TextBatch([], []), 0, 0
+    batch, first, place = TextBatch([], [], []), 0, 0
     for row in rows:
-        if isinstance(row, str):
-            batch.texts.append(row)
-            place += len(row) + 8
-        else:
+        if isinstance(row, BadRow):
             batch.bad_rows.append(row)
+        else:
+            batch.rows.append(row[0])
+            batch.texts.append(row[1])
+            place += len(row[1]) + 8
         if place - first >= BATCH_BYTES or batch.bad_rows:  # at once, since it may end the job
             yield ready(first, fraction(), batch)
-            batch, first = TextBatch([], []), place
+            batch, first = TextBatch([], [], []), place
     yield ready(first, 1, batch)
 
 

@@ -15,7 +15,7 @@ from .. import charsets
 from ..errors import DataError
 from ..formats.tables import columns
 from . import base, opening
-from .base import BadRow, LazyBatch, Piece, RowProblem, TextFile
+from .base import LazyBatch, Piece, RowProblem, TextFile
 
 NAME = "csv"
 UNQUOTED = "unquoted-tsv"  # a file's dialect begins with this or with NAME
@@ -147,7 +147,7 @@ def _long_fields() -> Iterator[None]:
             csv.field_size_limit(_limits.pop())
 
 
-def _documents(file: TextFile, text: opening.TextReader) -> Iterator[str | BadRow]:
+def _documents(file: TextFile, text: opening.TextReader) -> Iterator[base.Row]:
     dialect = _Dialect._make(file.dialect)
     wrapper = io.TextIOWrapper(text.reader, charsets.UTF8.name, "surrogateescape", newline="")
 
@@ -172,7 +172,7 @@ def _documents(file: TextFile, text: opening.TextReader) -> Iterator[str | BadRo
                 if row is None:
                     return
                 if number > dialect.header and any(map(str.strip, row)):
-                    yield _text(row, dialect, file.encoding)
+                    yield first, _text(row, dialect, file.encoding)
             except csv.Error as error:
                 if "field limit" in str(error):
                     raise too_long() from None

@@ -50,13 +50,13 @@ def batches(rows: Iterator[Any], wanted: str | None) -> Iterator[TextBatch]:
             if isinstance(row, str):
                 return
 
-    def document(number: int, row: Any) -> str | BadRow:
+    def document(number: int, row: Any) -> base.Row:
         try:
             if isinstance(row, Mapping):
-                return dict_rows.text_of(row, column)
+                return number, dict_rows.text_of(row, column)
             if not isinstance(row, str):
                 raise RowProblem(f"it is {'None' if row is None else type(row).__name__}, not a string or a dict")
-            return base.checked(row)
+            return number, base.checked(row)
         except RowProblem as problem:
             return problem.at(number)
 
@@ -69,7 +69,9 @@ def spool(path: str, parts: Iterable[TextBatch], limit: int) -> Piece | None:
     """Write batches until the file has `limit` characters. None if there are no more."""
     size = 0
     for batch in parts:
-        content = marshal.dumps(([str.__str__(text) for text in batch.texts], list(map(tuple, batch.bad_rows))))
+        content = marshal.dumps(
+            ([str.__str__(text) for text in batch.texts], batch.rows, list(map(tuple, batch.bad_rows)))
+        )
         with trying_to(f"write {path}"), open(path, "ab") as file:
             file.write(len(content).to_bytes(8) + content)
         size += sum(map(len, batch.texts)) + len(batch.texts) + 1
@@ -82,5 +84,5 @@ def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
     with opening.open_stored(piece.file.path) as file:
         os.unlink(piece.file.path)
         while size := int.from_bytes(file.read(8)):
-            texts, bad_rows = marshal.loads(file.read(size))
-            yield base.ready(0, 0, TextBatch(texts, [BadRow(*row) for row in bad_rows]))
+            texts, rows, bad_rows = marshal.loads(file.read(size))
+            yield base.ready(0, 0, TextBatch(texts, rows, [BadRow(*row) for row in bad_rows]))

@@ -13,7 +13,7 @@ from .. import charsets
 from ..errors import DataError
 from ..formats.tables import columns
 from . import base, dict_rows, opening
-from .base import BATCH_BYTES, BadRow, LazyBatch, Piece, RowProblem, TextFile
+from .base import BATCH_BYTES, LazyBatch, Piece, RowProblem, TextFile
 
 NAME = "json"
 # An array, unless it is only a bad first line among objects; or an indented object.
@@ -31,11 +31,11 @@ def examine(file: TextFile, text: opening.TextReader, column: str | None) -> Tex
 def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
     file = piece.file
 
-    def document(number: int, item: Any) -> str | BadRow:
+    def document(number: int, item: Any) -> base.Row:
         try:
             if isinstance(item, str):
-                return base.checked(item, file.encoding)
-            return dict_rows.text_of(item, file.column, file.encoding)
+                return number, base.checked(item, file.encoding)
+            return number, dict_rows.text_of(item, file.column, file.encoding)
         except RowProblem as problem:
             return problem.at(number)
 

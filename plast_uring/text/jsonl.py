@@ -43,7 +43,7 @@ def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
 
 
 def _parse(file: TextFile, data: bytes, first: int) -> TextBatch:
-    batch = TextBatch([], [])
+    batch = TextBatch([], [], [])
     for number, line in enumerate(io.BytesIO(data), first):
         try:
             text = orjson.loads(line)
@@ -53,10 +53,12 @@ def _parse(file: TextFile, data: bytes, first: int) -> TextBatch:
             text = None
         if type(text) is str:
             batch.texts.append(text)
+            batch.rows.append(number)
             continue
         try:
             if (decoded := base.decoded(line.removesuffix(b"\n"), file.encoding)).strip(base.BLANK):
                 batch.texts.append(dict_rows.text_of(row_of(decoded), file.column))
+                batch.rows.append(number)
         except RowProblem as problem:
             batch.bad_rows.append(problem.at(number))
     return batch

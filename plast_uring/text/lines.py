@@ -28,7 +28,7 @@ def lazy_batches(piece: Piece, parse: Callable[[TextFile, bytes, int], TextBatch
     file = piece.file
 
     def batch(data: bytes | None, first: int, count: int) -> TextBatch:
-        parsed = TextBatch([], [base.too_long().at(first)]) if data is None else parse(file, data, first)
+        parsed = TextBatch([], [], [base.too_long().at(first)]) if data is None else parse(file, data, first)
         return parsed._replace(lines=count if file.seekable else 0)
 
     with opening.open_text(file.path, file.encoding) as text:

@@ -32,21 +32,22 @@ def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
 
 
 def _parse_lines(file: TextFile, data: bytes, first: int) -> TextBatch:
-    batch = TextBatch([], [])
+    batch = TextBatch([], [], [])
     for number, lf_line in enumerate(data.split(b"\n"), first):
         for line in lf_line.splitlines():
             try:
                 if (document := base.decoded(line, file.encoding)).strip(BLANK):
                     batch.texts.append(document)
+                    batch.rows.append(number)
             except RowProblem as problem:
                 batch.bad_rows.append(problem.at(number))
     return batch
 
 
-def _paragraphs(text: opening.TextReader) -> Iterator[str | BadRow]:
-    def paragraph() -> str | BadRow:
+def _paragraphs(text: opening.TextReader) -> Iterator[base.Row]:
+    def paragraph() -> base.Row:
         try:
-            return base.decoded(b"\n".join(held), text.encoding)
+            return first, base.decoded(b"\n".join(held), text.encoding)
         except RowProblem as problem:
             return problem.at(first)
 
@@ -72,7 +73,7 @@ def _paragraphs(text: opening.TextReader) -> Iterator[str | BadRow]:
         yield paragraph()
 
 
-def _whole(text: opening.TextReader) -> Iterator[str | BadRow]:
+def _whole(text: opening.TextReader) -> Iterator[base.Row]:
     data = bytearray()
     while len(data) <= base.MAX_DOCUMENT_BYTES and (part := text.reader.read(base.BATCH_BYTES)):
         data += part
@@ -89,4 +90,4 @@ def _whole(text: opening.TextReader) -> Iterator[str | BadRow]:
     # Blank lines at either end and the last line end are how a file was saved, not what it says.
     start = document.rfind("\n", 0, len(document) - len(document.lstrip(" \t\n"))) + 1
     end = document.find("\n", len(document.rstrip(" \t\n")))
-    yield document[start : None if end < 0 else end] if re.search(r"[^ \t\n]", document) else ""
+    yield 1, document[start : None if end < 0 else end] if re.search(r"[^ \t\n]", document) else ""

@@ -62,7 +62,7 @@ def cut(file: TextFile, texts: Texts) -> Iterator[tuple[int, int, Callable[[], T
 
 
 def _parse(file: TextFile, texts: Texts, start: int, stop: int) -> TextBatch:
-    batch, content = TextBatch([], []), texts.content
+    batch, content = TextBatch([], [], []), texts.content
     bounds = zip(texts.starts[start:stop].tolist(), texts.ends[start:stop].tolist(), strict=True)
     for i, (first, end) in enumerate(bounds, start):
         try:
@@ -71,6 +71,7 @@ def _parse(file: TextFile, texts: Texts, start: int, stop: int) -> TextBatch:
             if end - first > base.MAX_DOCUMENT_BYTES:
                 raise base.too_long()
             batch.texts.append(str(content[first:end], "utf-8"))  # a value, in which U+FEFF is a character
+            batch.rows.append(texts.first_row + i + 1)
         except RowProblem as problem:
             batch.bad_rows.append(problem.at(texts.first_row + i + 1))
         except UnicodeDecodeError as error:

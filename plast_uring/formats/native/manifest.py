@@ -16,10 +16,11 @@ REPORT = "bad_rows.jsonl"
 FORMAT = "plast_uring"
 VERSION = 2  # only data with masks has it: a release that knows of none must not train on that data
 MAX_ID = {"uint16": 2**16 - 1, "uint32": 2**31 - 1}  # Megatron reads the wide form as signed
-TOKENS, INDEX, MASK, CHECKSUMS = ".bin", ".idx", ".mask", ".crc"
+TOKENS, INDEX, MASK, CHECKSUMS, ORIGINS = ".bin", ".idx", ".mask", ".crc", ".origins"
 # The one list of a shard's files: each suffix, with the field of `ShardEntry` that has the file's checksum.
-# The order is part of the format (see sidecar.py), so new kinds go last. Only the first two are always there.
-SHARD_FILES = {TOKENS: "xxh3", INDEX: "index_xxh3", MASK: "mask_xxh3", CHECKSUMS: "crc_xxh3"}
+# The order is part of the format (see sidecar.py), so new kinds go just before CHECKSUMS, which covers those
+# before it. Only the first two are always there.
+SHARD_FILES = {TOKENS: "xxh3", INDEX: "index_xxh3", MASK: "mask_xxh3", CHECKSUMS: "crc_xxh3", ORIGINS: "origins_xxh3"}
 CHECKSUM = "manifest_xxh3"
 _MAX_COUNT = 2**58  # of tokens or documents, so that their bytes fit 64 bits
 
@@ -33,6 +34,7 @@ class ShardEntry:
     index_xxh3: str
     mask_xxh3: str | None = None
     crc_xxh3: str | None = None
+    origins_xxh3: str | None = None
 
     def files(self) -> dict[str, str]:
         """The name of each of its files, with its checksum. It lacks a file whose checksum is None."""
@@ -87,6 +89,7 @@ class Columns(NamedTuple):
     index_xxh3: list[str]
     mask_xxh3: list[str | None]
     crc_xxh3: list[str | None]
+    origins_xxh3: list[str | None]
 
     @staticmethod
     def of(entries: list[ShardEntry]) -> "Columns":
@@ -158,6 +161,7 @@ def _parse(content: dict[str, Any]) -> tuple[Manifest, Columns]:
         _column(entries, "index_xxh3", str),
         _column(entries, "mask_xxh3", str) if content["version"] > 1 else [None] * len(entries),
         _optional_column(entries, "crc_xxh3", str),
+        _optional_column(entries, "origins_xxh3", str),
     )
     if len(set(shards.names)) < len(entries):
         raise ValueError("a shard is listed twice")

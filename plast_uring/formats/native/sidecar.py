@@ -3,7 +3,7 @@
 It has a section for each of those files, in the order of `manifest.SHARD_FILES`, and nothing else. A section has a
 little-endian uint32 for each block: its CRC-32C, masked by its place and by the file's XXH3 in the manifest.
 
-To give shards another kind of file, add it to the end of `SHARD_FILES` and write it through `ShardWriter._file`. That
+To give shards another kind of file, add it to `SHARD_FILES` and write it through `ShardWriter._file`. That
 alone gives it a section.
 """
 

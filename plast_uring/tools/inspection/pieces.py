@@ -13,10 +13,12 @@ from ...tokenizer import Tokenizer
 
 def describe(dataset: Source, tokenizer: Tokenizer | None, start: int, stop: int, number: Any) -> dict[str, Any]:
     """`number` is that of the document, or None."""
-    ids, shards = dataset.read(start, stop).tolist(), dataset.layout.shards
-    shard = shards[min(dataset.shard_at(start)[0], len(shards) - 1)]
+    ids, shards = source.read(start, stop).tolist(), source.layout.shards
+    shard = shards[min(source.shard_at(start)[0], len(shards) - 1)]
     text = None if tokenizer is None else tokenizer.decode(ids)
-    return {"shard": shard.path, "document": number, "start": start, "ids": ids, "text": text}
+    piece = {"shard": shard.path, "document": number, "start": start, "ids": ids, "text": text}
+    origin = None if number is None or source.num_documents is None else source.origin(number)
+    return piece | ({"origin": origin} if origin else {})
 
 
 def document_span(source: Source, number: int) -> tuple[int, int]:

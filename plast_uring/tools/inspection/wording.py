@@ -97,6 +97,8 @@ def row(own: dict[str, Any]) -> str:
 
 def origin(piece: dict[str, Any]) -> str:
     document = "" if piece["document"] is None else f"document {piece['document']}, "
+    if origin := piece.get("origin"):
+        document += f"from row {origin['row']:,} of {origin['file']}, "
     ids = " (ids; --tokenizer decodes them)" * (piece["text"] is None)
     return f"{document}tokens {piece['start']}:{piece['start'] + len(piece['ids'])}, in {piece['shard']}{ids}"
 
