@@ -66,7 +66,7 @@ _SETTINGS: dict[str, tuple[Callable[[str, Any], Any], Any]] = {
     "fetch_ahead": (arguments.size, "128MiB"),
     "fetch_concurrency": (_count(1, 1024), 64),
     "fetch_timeout": (_seconds, 30.0),
-    "fetch_retries": (_count(0, 10**6), 10),
+    "fetch_retries": (lambda name, value: value if value == "auto" else _count(0, 10**6)(name, value), "auto"),
 }
 
 
@@ -91,8 +91,9 @@ class Config:
         fetch_size: The size of a block of remote shards. "auto" follows the blocks of the shuffle.
         fetch_ahead: How much of remote shards is fetched before it is needed; "128MiB" by default.
         fetch_concurrency: Requests in flight for one loader; 64 by default.
-        fetch_timeout: The seconds for which a server may be silent; 30 by default.
-        fetch_retries: How often a failed request is repeated, with growing pauses; 10 by default.
+        fetch_timeout: The seconds for which a server may be silent, or send less than 16 KiB; 30 by default.
+        fetch_retries: How often a failed request is repeated, with growing pauses. "auto" outlasts an outage of
+            15 minutes, and warns while it waits.
         file: The path of a TOML file with these names as its keys.
     """
 
@@ -108,7 +109,7 @@ class Config:
     fetch_ahead: int
     fetch_concurrency: int
     fetch_timeout: float
-    fetch_retries: int
+    fetch_retries: int | str
 
     def __init__(
         self,
@@ -125,7 +126,7 @@ class Config:
         fetch_ahead: int | str | None = None,
         fetch_concurrency: int | None = None,
         fetch_timeout: float | None = None,
-        fetch_retries: int | None = None,
+        fetch_retries: int | str | None = None,
         file: arguments.PathLike | None = None,
     ) -> None:
         given = dict(locals())

@@ -21,7 +21,7 @@ def test_defaults(monkeypatch):
         "fetch_ahead": 128 * 2**20,
         "fetch_concurrency": 64,
         "fetch_timeout": 30,
-        "fetch_retries": 10,
+        "fetch_retries": "auto",
         "cache_dir": "/caches/plast_uring",
         "cache_size": 2**35,
     }

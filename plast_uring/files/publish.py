@@ -199,15 +199,26 @@ class RemoteDestination:
         with trying_to(f"write to {self.work}"):
             files = [(self.work / draft).replace(self.work / name) for draft, name in moves.items()]
             (marker := self.work / WORK_FOLDER).touch()
-        if not self._store.immutable:
-            self.upload([marker])
+        if len(files) + len(remove) <= self._store.files_at_once and not self._folder.has(WORK_FOLDER):
+            return self.upload(files, remove)
+        self._require_room(files, remove)
+        self.upload([marker])
         self.upload(files, remove)
-        if not self._store.immutable:
-            self._store.write(self.place, [WORK_FOLDER], [], None)
+        self._store.write(self.place, [WORK_FOLDER], [], None)
 
     def upload(self, files: Sequence[Path], remove: Sequence[str] = ()) -> None:
         """Remove files in order, then upload others. The last is not seen before the rest."""
+        self._require_room(files, remove)
         self._store.write(self.place, remove, files[:-1], files[-1])
+
+    def _require_room(self, files: Sequence[Path], remove: Sequence[str]) -> None:
+        if (most := self._store.files_in_folder) is not None:
+            count = len(set(self.names()).difference(remove).union(path.name for path in files))
+            if count > most:
+                raise ArgumentError(
+                    f"{self.place} would hold {count:,} files, and its server takes {most:,} in a folder. "
+                    "Nothing was uploaded. Raise shard_size, or write parts of the corpus to several folders."
+                )
 
 
 @contextlib.contextmanager

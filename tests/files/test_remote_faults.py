@@ -278,7 +278,8 @@ def test_a_cut_reply_goes_on_where_it_stopped(site, tmp_path, monkeypatch):
     site.proxy.take()
     site.proxy.fault = lambda request: "cut" if len(site.proxy.requests) < 3 else "whole"
     assert data.read(0, 4000).tolist() == list(range(4000))
-    assert [re.search("bytes=([0-9]+)", request.head)[1] for request in site.proxy.take()] == ["0", "4000", "6000"]
+    starts = [re.search("bytes=([0-9]+)", request.head)[1] for request in site.proxy.take()]
+    assert starts == ["0", "4000"] + ["6000"] * 3
 
 
 def test_a_file_that_is_replaced_between_two_parts_of_a_block(site, tmp_path, monkeypatch):
@@ -382,6 +383,11 @@ def test_https(site, tmp_path, monkeypatch):
             with monkeypatch.context() as patch:
                 patch.setenv(name, str(certificate))
                 assert epoch(loader_of(site, url, cache_dir=tmp_path / name)) == counting()
+        (authorities := tmp_path / "authorities").mkdir()
+        shutil.copy(certificate, authorities)
+        subprocess.run(["openssl", "rehash", authorities], check=True, capture_output=True)
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(authorities))
+        assert epoch(loader_of(site, url, cache_dir=tmp_path / "by folder")) == counting()
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "missing"))
         with raises(OSError, url, "REQUESTS_CA_BUNDLE"):
             pu.open_dataset(url)

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import ipaddress
 import logging
 import os
 import re
@@ -10,15 +11,16 @@ import ssl
 import threading
 import urllib.request
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 import urllib3
 
 from ...config import Config
+from . import pacing
 from .retrying import Failure, refusal, timestamp
-from .store import Entry, Range, RangeIgnored, Store, nonce
+from .store import PROGRESS_BYTES, Entry, Range, RangeIgnored, Store, nonce
 
 UNTRUSTED = 495  # our status for a certificate that is not accepted
 _MAX_REDIRECTS = 8
@@ -46,20 +48,32 @@ class Client:
         weakref.finalize(self, _close, self._pools)
 
     @contextlib.contextmanager
-    def get(self, url: str, headers: Mapping[str, str], private: Mapping[str, str]) -> Iterator[tuple[Any, str]]:
-        """A reply that is no error, and the URL that gave it. `private` headers follow no redirect to another host."""
+    def get(
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        private: Mapping[str, str],
+        method: str = "GET",
+        follows: Callable[[str], bool] = lambda url: True,
+    ) -> Iterator[tuple[Any, str]]:
+        """A reply that is no error, and the URL that gave it, or the redirect that `follows` has turned down.
+
+        `private` headers follow no redirect to another host.
+        """
         reply = None
         try:
             for _ in range(_MAX_REDIRECTS):
-                reply = self._send(url, {"Accept-Encoding": "identity", **private, **headers})
+                reply = self._send(method, url, {"Accept-Encoding": "identity", **private, **headers})
                 _unreleased.add(reply)
                 if not (location := reply.get_redirect_location()):
                     break
-                _release(reply)
                 url, before = urljoin(url, location), url
+                if not follows(url):
+                    break
+                _release(reply)
                 private = private if origin_of(url) == origin_of(before) else {}
             assert reply is not None
-            if reply.status >= 300:
+            if reply.status >= 300 and (not location or follows(url)):
                 raise refusal(reply.status, reply.headers, re.sub(r"\W", "", reply.headers.get("x-error-code", "")))
             yield reply, url
         except urllib3.exceptions.HTTPError as error:
@@ -84,35 +98,37 @@ class Client:
             yield seen, final
             if reply.status == 206 and not reply.headers["content-range"].startswith(f"bytes {start}-{stop - 1}/"):
                 raise Failure("the server sent another range")
+            enough = min(stop, max(at, start) + PROGRESS_BYTES)  # from here on, a part that is cut short counts
             while at < stop:
                 length = min(part_bytes, (start if at < start else stop) - at)
-                if len(part := reply.read(length)) != length:
+                if not (part := reply.read(length)) or (len(part) < length and at + len(part) < enough):
                     raise Failure("the reply was cut off")
-                if (at := at + length) > start:
+                if (at := at + len(part)) > start:
                     yield part
 
-    def _send(self, url: str, headers: Mapping[str, str]) -> Any:
+    def _send(self, method: str, url: str, headers: Mapping[str, str]) -> Any:
         origin = origin_of(url)
         if origin not in self._pools:
             with self._connecting:
                 if origin not in self._pools:
                     manager = self._manager(origin)
+                    manager.pool_classes_by_scheme = pacing.POOLS
                     self._pools[origin] = manager, manager.connection_from_url(origin)
         manager, pool = self._pools[origin]
         token = _ours.set(True)
         try:
             sender, target = (manager, url) if manager.proxy else (pool, url[len(origin) :] or "/")
             return sender.urlopen(
-                "GET", target, headers=headers, redirect=False, preload_content=False, decode_content=False
+                method, target, headers=headers, redirect=False, preload_content=False, decode_content=False
             )
         finally:
             _ours.reset(token)
 
     def _manager(self, origin: str) -> urllib3.PoolManager:
-        scheme, host, *_ = urlsplit(origin)
+        scheme = urlsplit(origin).scheme
         options: dict[str, Any] = self._options | ({"ssl_context": self._tls} if scheme == "https" else {})
         proxies = urllib.request.getproxies()
-        if not (proxy := proxies.get(scheme) or proxies.get("all")) or urllib.request.proxy_bypass(host):
+        if not (proxy := proxies.get(scheme) or proxies.get("all")) or _is_exempt(origin, proxies.get("no", "")):
             return urllib3.PoolManager(**options)
         proxy = proxy if "://" in proxy else f"http://{proxy}"
         login = urllib3.util.parse_url(proxy).auth
@@ -125,9 +141,14 @@ class Client:
         context = urllib3.util.create_urllib3_context()
         name = next((name for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE") if os.environ.get(name)), None)
         try:
-            context.load_verify_locations(os.environ[name]) if name else context.load_default_certs()
+            if name is None:
+                context.load_default_certs()
+            elif os.path.isdir(os.environ[name]):
+                context.load_verify_locations(capath=os.environ[name])
+            else:
+                context.load_verify_locations(os.environ[name])
         except OSError:
-            raise Failure(f"{name} does not name a file of certificates", UNTRUSTED) from None
+            raise Failure(f"{name} does not name a file or folder of certificates", UNTRUSTED) from None
         return context
 
 
@@ -138,6 +159,16 @@ def client_of(store: Store) -> Client:
 def origin_of(url: str) -> str:
     match = re.match(r"[^/]*//[^/?#]*", url)
     return match[0] if match else url
+
+
+def _is_exempt(origin: str, no_proxy: str) -> bool:
+    """urllib knows the names in `no_proxy`, and not its networks, such as 10.0.0.0/8."""
+    parts = urlsplit(origin)
+    for entry in no_proxy.split(","):
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(parts.hostname or "") in ipaddress.ip_network(entry.strip(), strict=False):
+                return True
+    return bool(urllib.request.proxy_bypass(parts.netloc))
 
 
 def entry_of(reply: Any) -> Entry:

@@ -19,7 +19,8 @@ from .store import FOLDER, UNSEEN, Entry, Listing, Range, Store, nonce
 
 T = TypeVar("T")
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "modificationTime", "modify", "created")
-_VERSIONS = ("ETag", "etag", "generation", "md5Hash", "sha", "xet_hash", "blob_id", "CRC")
+# Google's ETag also changes with a file's metadata, so its generation comes first.
+_VERSIONS = ("generation", "ETag", "etag", "md5Hash", "sha", "xet_hash", "blob_id", "CRC")
 _PLACES = ("endpoint_url", "endpoint", "host", "port", "account_name", "base_url", "path", "fo", "org", "repo", "sha")
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _EXTRAS = {"s3fs": "s3", "gcsfs": "gcs", "adlfs": "azure"}
@@ -109,12 +110,12 @@ class GenericStore(Store):
 
     def failure(self, error: Exception) -> Failure:
         for cause in (error, error.__cause__):
-            status = getattr(cause, "status", None) or getattr(cause, "code", None)
-            if isinstance(status, int) and status >= 400:
-                return refusal(status, getattr(cause, "headers", None) or {})
+            for status in (getattr(cause, name, None) for name in ("status", "status_code", "code")):
+                if isinstance(status, int) and status >= 400:
+                    return refusal(status, getattr(cause, "headers", None) or {})
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return Failure("it is not there", 404)
-        if isinstance(error, PermissionError):
+        if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):  # gcsfs raises a plain OSError
             return Failure("access is denied", 403)
         lasting = isinstance(error, ValueError | TypeError | LookupError | AttributeError | NotImplementedError)
         return Failure(f"its filesystem raised {type(error).__name__}", 400 if lasting else 0)

@@ -1,7 +1,9 @@
 """A repository on the Hugging Face Hub, at one commit."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
@@ -24,6 +26,11 @@ _NEXT = re.compile(r'<([^>]+)>;\s*rel="next"')
 
 
 def origin_in(url: str) -> str:
+    if f"{url}/".startswith("hf://buckets/"):
+        raise ArgumentError(
+            f"{url} is a storage bucket of the Hub, which plast_uring cannot use. Copy the files to a repository "
+            "(hf://datasets/OWNER/NAME) or to a local folder."
+        )
     if not (match := _ORIGIN.match(url)) or match[2] in ("datasets", "spaces") or match[2].startswith("datasets/"):
         raise ArgumentError(f"{url} names no repository. Write hf://datasets/OWNER/NAME, or NAME@REVISION, and a path.")
     return match[0]
@@ -31,6 +38,8 @@ def origin_in(url: str) -> str:
 
 class HubStore(Store):
     immutable = True
+    files_at_once = 100  # both as the Hub advises
+    files_in_folder = 10_000
 
     def __init__(self, origin: str, config: Config, options: Mapping[str, Any]) -> None:
         super().__init__(origin, config)
@@ -90,34 +99,56 @@ class HubStore(Store):
     def read(self, url: str, entry: Entry, wanted: Range) -> tuple[Iterator[bytes], Entry]:
         """The Hub limits how often it is asked, so the link to which it redirects is used for as long as it works."""
         self._require_network(f"read {url}")
-        links: dict[str, str] = self.own("links", dict)
-        where: dict[str, Any] = {"repo_type": self._type, "revision": self.commit, "endpoint": self._endpoint}
-        known = links.get(url)
-        link = known or hf_hub_url(self._repo, self.below(url), **where)
-        try:
-            parts, seen, links[url] = client_of(self).read(link, self._private(link), wanted)
-        except Failure as failure:
-            if failure.may_pass or not known:
-                raise
-            links.pop(url, None)
-            return self.read(url, entry, wanted)
-        return parts, entry._replace(size=seen.size)
+        links: dict[str, Future[str]] = self.own("links", dict)
+        while True:
+            if (link := links.setdefault(url, mine := Future[str]())) is mine:  # other threads share the outcome
+                try:
+                    mine.set_result(self._link(url))
+                except BaseException as error:
+                    del links[url]
+                    mine.set_exception(error if isinstance(error, Failure) else Failure("the request was interrupted"))
+                    raise
+            address = link.result()
+            try:
+                parts, seen, _ = client_of(self).read(address, self._private(address), wanted)
+                return parts, entry._replace(size=seen.size)
+            except Failure as failure:
+                if failure.may_pass or link is mine:
+                    raise
+            if links.get(url) is link:  # it has expired
+                links.pop(url, None)
 
     def write(self, folder: str, first_remove: Sequence[str], files: Sequence[Path], last: Path | None) -> None:
-        """One commit, which is seen whole or not at all."""
+        """One commit if the files are few. Else several, in the order of the changes."""
         prefix, added = f"{self.below(folder)}/".lstrip("/"), {path.name: path for path in (*files, last) if path}
+        step = self.files_at_once
+        changes: list[tuple[str, Path | None]] = [*((name, None) for name in first_remove), *added.items()]
 
-        def commit(api: HfApi) -> None:
-            changes: list[Any] = [CommitOperationDelete(prefix + name) for name in first_remove if name not in added]
-            changes += [CommitOperationAdd(prefix + name, path) for name, path in added.items()]
+        def commit(part: dict[str, Path | None], api: HfApi) -> None:
+            operations = [
+                CommitOperationAdd(prefix + name, path) if path else CommitOperationDelete(prefix + name)
+                for name, path in part.items()
+            ]
             where: dict[str, Any] = {"repo_type": self._type, "revision": self.revision}
-            api.create_commit(self._repo, changes, commit_message="Add token shards", **where)
+            api.create_commit(self._repo, operations, commit_message="Add token shards", **where)
 
-        self._call(f"write to {folder}", commit)
+        for first in range(0, len(changes), step):  # within a commit, adding a file takes the place of removing it
+            self._call(f"write to {folder}", functools.partial(commit, dict(changes[first : first + step])))
+
+    def _link(self, url: str) -> str:
+        """Where the Hub sends us for a file. It is asked without a range, to which it might bind the link."""
+
+        def is_on_hub(link: str) -> bool:  # a repository that was renamed leads to another such address
+            return link.startswith(f"{self._endpoint}/") and "/resolve/" in link
+
+        where: dict[str, Any] = {"repo_type": self._type, "revision": self.commit, "endpoint": self._endpoint}
+        address = hf_hub_url(self._repo, self.below(url), **where)
+        with client_of(self).get(address, {}, self._private(address), "HEAD", is_on_hub) as (_, link):
+            return link
 
     def _private(self, link: str) -> dict[str, str]:
-        headers = self.own("headers", lambda: build_hf_headers(token=self._token))
-        return headers if origin_of(link) == origin_of(self._endpoint) else {}
+        """Made for each request, since the library renews a token that expires."""
+        return build_hf_headers(token=self._token) if origin_of(link) == origin_of(self._endpoint) else {}
 
     def _require_network(self, action: str) -> None:
         if constants.HF_HUB_OFFLINE:

@@ -16,13 +16,14 @@ from ...errors import DataError, MissingError
 from .. import cache
 from ..cache import CacheError
 from .retrying import ChangedError, Failure, changed
-from .store import CHUNK_BYTES, Entry, Range, RangeIgnored
+from .store import CHUNK_BYTES, PROGRESS_BYTES, Entry, Range, RangeIgnored
 
 if TYPE_CHECKING:
     from .tree import Tree
 
 PAGE_BYTES = 2**16
 _CHUNKS_AHEAD = 8
+_RANGE_TRIES = 3  # a CDN may ignore one range, and heed the next
 
 
 class Object:
@@ -32,6 +33,7 @@ class Object:
 
     def __init__(self, tree: "Tree", url: str, entry: Entry, witness: "Object | None" = None) -> None:
         self.tree = tree
+        tree.store.is_known = True
         self.url = url
         self.entry = entry
         self._witness = witness
@@ -70,12 +72,9 @@ class Object:
             if (whole := self.tree.cache.find(self._whole, self._has_size, not self._whole_is_checked)) is not None:
                 self._whole_is_checked = True
                 return [whole[start:stop].tobytes()]
-        if not self.tree.ignores_range:
-            try:
-                parts = self._requested(wanted)
-                return itertools.chain([next(parts)], parts)
-            except RangeIgnored:
-                self.tree.ignores_range = True
+        with contextlib.suppress(RangeIgnored):
+            parts = self._requested(wanted)
+            return itertools.chain([next(parts)], parts)
         if self.st_size <= self.tree.cache.limit // 2:
             return [self.mapped()[start:stop].data]
         return self._requested(wanted._replace(skip=True))
@@ -124,7 +123,7 @@ class Object:
         size, done = self.st_size, 0
         pending: collections.deque[Future[bytes]] = collections.deque()
         with contextlib.suppress(RangeIgnored), ThreadPoolExecutor(_CHUNKS_AHEAD) as threads:
-            starts = iter(range(0, 0 if self.tree.ignores_range else size, CHUNK_BYTES))
+            starts = iter(range(0, size, CHUNK_BYTES))
             while (start := next(starts, None)) is not None or pending:
                 if start is not None:
                     chunk = self._requested(Range(start, min(size, start + CHUNK_BYTES)))
@@ -136,19 +135,19 @@ class Object:
 
     def _requested(self, wanted: Range) -> Iterator[bytes]:
         """After a failure, the next request is for the rest. Only parts that are given renew the tries."""
-        store, start = self.tree.store, wanted.start
+        store, start, part_bytes = self.tree.store, wanted.start, wanted.part_bytes
         parts: Iterator[bytes] | None = None
 
         def request() -> bytes:
-            nonlocal parts
+            nonlocal parts, part_bytes
             try:
                 if parts is None:
-                    rest = wanted._replace(start=start, skip=wanted.skip or start > wanted.start)
-                    parts, seen = store.read(self.url, self._seen or self.entry, rest)
-                    self._check(seen)
+                    parts = self._ask(wanted._replace(start=start, part_bytes=part_bytes), start > wanted.start)
                 return next(parts)
             except Failure as failure:
                 parts = None
+                if not failure.status:  # a connection that stalls or breaks takes the part that was begun with it
+                    part_bytes = min(part_bytes, PROGRESS_BYTES)
                 if failure.status == 416:
                     self._check(Entry(-1, ""))
                 raise
@@ -160,6 +159,16 @@ class Object:
         except (ChangedError, MissingError):
             self.tree.answers.discard()
             raise
+
+    def _ask(self, wanted: Range, is_begun: bool) -> Iterator[bytes]:
+        """Raises RangeIgnored if the server insists on the whole file, unless a part has already been given."""
+        for tries in range(1, _RANGE_TRIES + 1):
+            with contextlib.suppress(RangeIgnored):
+                rest = wanted._replace(skip=wanted.skip or (is_begun and tries == _RANGE_TRIES))
+                parts, seen = self.tree.store.read(self.url, self._seen or self.entry, rest)
+                self._check(seen)
+                return parts
+        raise RangeIgnored
 
     def _check(self, seen: Entry) -> None:
         if self._seen is None and self._witness is not None:

@@ -117,7 +117,7 @@ def _server_in(url: str) -> Any:
 
 
 def _is_hub(url: str) -> bool:
-    return url.startswith("hf://") and not url.startswith("hf://buckets/")
+    return url.startswith("hf://")
 
 
 def _origin(name: str, parts: urls.Parts) -> str:

@@ -2,13 +2,14 @@
 
 import os
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import fsspec
 
 from ...config import Config
-from ...errors import AccessError, MissingError
+from ...errors import AccessError, MissingError, printable
 from . import urls
 from .client import client_of
 from .generic import GenericStore
@@ -16,6 +17,7 @@ from .retrying import Failure, refusal
 from .store import FOLDER, Entry, Listing, Range
 
 _LINK_S = 900  # for which a link holds; it is used for half of that
+_REGION = "x-amz-bucket-region"
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "FSSPEC_S3_ENDPOINT_URL", "AWS_PROFILE")
 
 
@@ -23,6 +25,7 @@ class S3Store(GenericStore):
     def __init__(self, origin: str, config: Config, source: Any, options: Mapping[str, Any]) -> None:
         timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), config.fetch_timeout)
         ours = {"retries": {"total_max_attempts": 1}, "signature_version": "s3v4", **timeouts}
+        ours["max_pool_connections"] = config.fetch_concurrency
         settings = ours | dict(options.get("config_kwargs") or {})
         super().__init__(origin, config, source, {**options, "config_kwargs": settings, "skip_instance_cache": True})
         self._bucket = origin.partition("://")[2]
@@ -31,6 +34,7 @@ class S3Store(GenericStore):
         places = [given.get("endpoint_url"), given.get("profile"), *map(os.environ.get, _ENDPOINT_VARIABLES)]
         self._server = next((urls.split(p).address if urls.is_url(p) else p for p in places if p), None)
         self._by_link = "proxies" not in (given.get("config_kwargs") or {})
+        self._region: str | None = None  # the bucket's, once a reply has told it
 
     def identity(self, url: str) -> Any:
         return [self._server, self._bucket, self.below(url)]
@@ -65,16 +69,20 @@ class S3Store(GenericStore):
 
     def read(self, url: str, entry: Entry, wanted: Range) -> tuple[Iterator[bytes], Entry]:
         start, stop = wanted[:2]
-        links: dict[str, tuple[str, float]] = self.own("links", dict)
+        region = self._region
+        links: dict[str, tuple[str, float]] = self.own(f"links in {region}", dict)
         if self._by_link:
             if links.get(url, ("", 0.0))[1] < time.time():
-                links[url] = self._link(url), time.time() + _LINK_S / 2
+                links[url] = self._link(url, region), time.time() + _LINK_S / 2
             try:
                 return client_of(self).read(links[url][0], {}, wanted)[:2]
             except Failure as failure:
                 if failure.may_pass or failure.status == 404:
                     raise
-        # The link has expired or is for another region, or the bucket takes none. s3fs has the last word.
+                self._region = self._region or failure.headers.get(_REGION)
+            if self._region != region:
+                return self.read(url, entry, wanted)
+        # The link has expired, or the bucket takes none. s3fs has the last word.
         with self.translating():
             reply = self._request("get_object", Key=self.below(url), Range=f"bytes={start}-{stop - 1}")
             content = fsspec.asyn.sync(self.fs.loop, _drain, reply["Body"])
@@ -82,11 +90,13 @@ class S3Store(GenericStore):
         content = content if "ContentRange" in reply else content[start:stop]
         if len(content) != stop - start and size == entry.size:
             raise Failure("the reply was cut off")
-        links[url] = self._link(url) if self._by_link else "", time.time() + _LINK_S / 2
+        links[url] = self._link(url, region) if self._by_link else "", time.time() + _LINK_S / 2
         refusals: list[float] = self.own("refusals", list)
         refusals.append(time.time())
         if self._by_link and len(refusals) > 4 * self.config.fetch_concurrency:
             self._by_link = False
+            message = f"{self.origin} refuses signed links, so it is read through s3fs, which is several times slower."
+            warnings.warn(printable(f"{message} Allow them in the bucket's policy."), RuntimeWarning, stacklevel=2)
         return iter([content]), _entry(reply, size)
 
     def make_folder(self, folder: str) -> None:
@@ -109,11 +119,22 @@ class S3Store(GenericStore):
         return fs
 
     def _request(self, method: str, **parameters: Any) -> Any:
-        return self.fs.call_s3(method, Bucket=self._bucket, **self.fs.req_kw, **parameters)
+        reply = self.fs.call_s3(method, Bucket=self._bucket, **self.fs.req_kw, **parameters)
+        self._region = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get(_REGION) or self._region
+        return reply
 
-    def _link(self, url: str) -> str:
+    def _link(self, url: str, region: str | None) -> str:
         with self.translating():
-            return str(self.fs.url(self.key(url), _LINK_S, **self.fs.req_kw))
+            signer = self.own(f"signer in {region}", lambda: self._signer(region))
+            return str(signer.url(self.key(url), _LINK_S, **self.fs.req_kw))
+
+    def _signer(self, region: str | None) -> Any:
+        """botocore follows a bucket to its region for requests, and signs links for the region that it was given."""
+        if region in (None, self.fs.s3.meta.region_name):
+            return self.fs
+        options: dict[str, Any] = dict(self.fs.storage_options, skip_instance_cache=True)
+        options["client_kwargs"] = {**(options.get("client_kwargs") or {}), "region_name": region}
+        return type(self.fs)(*self.fs.storage_args, **options)
 
 
 async def _drain(body: Any) -> Any:

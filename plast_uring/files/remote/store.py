@@ -13,6 +13,7 @@ from .retrying import attempt
 
 T = TypeVar("T")
 CHUNK_BYTES = 4 * 2**20
+PROGRESS_BYTES = 2**14  # a server that sends less before a failure, or within fetch_timeout, counts as silent
 
 
 class Entry(NamedTuple):
@@ -44,6 +45,9 @@ class Store(abc.ABC):
     immutable = False  # whether what it answers can never change
     lists_versions = True  # whether a listing spares the requests for its files
     in_process = False  # whether its files exist for this process alone
+    is_known = False  # whether it has answered, or a file of it is open. Only then is silence taken for an outage
+    files_at_once = 0  # how many files `write` can change in one step, which is seen whole or not at all
+    files_in_folder: int | None = None  # the most that it takes
 
     def __init__(self, origin: str, config: Config) -> None:
         self.origin = origin
@@ -77,7 +81,9 @@ class Store(abc.ABC):
         """Hear of a URL that the user named, with its credentials, and with its path as it was spelled."""
 
     def attempt(self, action: str, request: Callable[[], T]) -> T:
-        return attempt(action, self.config.fetch_retries, request)
+        result = attempt(action, self.config.fetch_retries, request, self.is_known)
+        self.is_known = True
+        return result
 
     def own(self, name: str, make: Callable[[], T]) -> T:
         """What must not cross a fork, made once in each process."""

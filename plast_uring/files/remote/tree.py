@@ -26,7 +26,6 @@ class Tree:
         self.store = store
         self.cache = cache
         self.answers = answers
-        self.ignores_range = False
         self._token = token or os.urandom(16).hex()
         self._folders: dict[str, Listing | None] = {}  # None where the server does not tell
         self._probed: dict[str, Entry | None] = {}

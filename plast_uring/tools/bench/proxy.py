@@ -15,6 +15,7 @@ from .loopback import Loopback
 _LISTING = re.compile(r"[?&]list-type=|^/api/|/(\?.*)?$")
 _LENGTH = re.compile(rb"\r\ncontent-length: *([0-9]+)", re.IGNORECASE)
 _CLOSES = re.compile(rb"^HTTP/1\.0|\r\nconnection: *close", re.IGNORECASE)
+_SIGNED_FOR = re.compile(rb"(?:/|%2F)([a-z0-9-]+)(?:/|%2F)s3(?:/|%2F)aws4_request")
 _BUFFER_BYTES = 2**18
 
 
@@ -32,7 +33,13 @@ class Request:
 
 
 class Proxy(Loopback):
-    """`fault` may give a status (429 comes with `Retry-After`), "cut", "drop", "hang", or "whole" to ignore a range."""
+    """`fault` may give a status (429 has `Retry-After`), "drop", "hang", "trickle", or "whole" to ignore a range.
+
+    After `cut_bytes` of a reply's body, or else half of it, "cut" hangs up and "stall" falls silent.
+    """
+
+    cut_bytes: int | None = None
+    region: str | None = None  # if set, it answers as S3 does to a request that is signed for another
 
     def __init__(self, upstream_port: int, delay_s: float = 0.0) -> None:
         super().__init__(_Handler)
@@ -78,6 +85,10 @@ class _Handler(socketserver.StreamRequestHandler):
             self.rfile.read()
         if fault in ("drop", "hang"):
             return False
+        if self.server.region and (signed := _SIGNED_FOR.search(head)) and signed[1].decode() != self.server.region:
+            status, region = 400 if "X-Amz-Signature" in target else 301, f"x-amz-bucket-region: {self.server.region}"
+            self.connection.sendall(f"HTTP/1.1 {status} Elsewhere\r\n{region}\r\nContent-Length: 0\r\n\r\n".encode())
+            return True
         if isinstance(fault, int):
             wish = f"Retry-After: {self.server.retry_after}\r\n" * (fault == 429)
             self.connection.sendall(f"HTTP/1.1 {fault} Fault\r\n{wish}Content-Length: 0\r\n\r\n".encode())
@@ -88,8 +99,16 @@ class _Handler(socketserver.StreamRequestHandler):
         self.connection.sendall(head)
         if method == "HEAD" or head[9:12] in (b"204", b"304"):
             pass
-        elif length := _LENGTH.search(head):
-            self._copy(replies, int(length[1]) // (2 if fault == "cut" else 1), request)
+        elif (length := _LENGTH.search(head)) and fault == "trickle":
+            for _ in range(int(length[1])):
+                self._copy(replies, 1, request)
+                time.sleep(0.01)
+        elif length and fault in ("cut", "stall"):
+            self._copy(replies, min(int(length[1]), self.server.cut_bytes or int(length[1]) // 2), request)
+            if fault == "stall" and request.bytes < int(length[1]):
+                self.rfile.read()
+        elif length:
+            self._copy(replies, int(length[1]), request)
         elif b"chunked" in head.lower():
             size = 1
             while size:

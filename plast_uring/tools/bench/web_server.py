@@ -12,7 +12,7 @@ import re
 import shutil
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qs, quote, unquote
+from urllib.parse import parse_qs, quote, unquote, urlencode
 
 from .loopback import Loopback
 
@@ -24,6 +24,9 @@ class WebServer(Loopback):
     ranges = etags = index_pages = True
     page_size = 1000
     token: str | None = None  # if set, the Hub's routes want it
+    link_serial = 0  # signed links expire when it changes
+    commit_files = 100  # the most that one commit may change
+    refusal: str | None = None  # if set, uploads are forbidden with this explanation
 
     def __init__(self, root: Path) -> None:
         super().__init__(_Handler)
@@ -64,6 +67,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        if signed := path.startswith("/.blobs/") and parse_qs(query):
+            bound = signed.get("range", [self.headers.get("range")])
+            if signed["serial"] != [str(self.server.link_serial)] or bound != [self.headers.get("range")]:
+                return self._send(403, b"", {})
         if not (match := _API.fullmatch(path) or _RESOLVE.fullmatch(path)):
             return self._file(self.server.root / unquote(path).replace("..", "").lstrip("/"), path)
         if self.server.token and self.headers.get("authorization") != f"Bearer {self.server.token}":
@@ -76,9 +83,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if route == "resolve" and inner in ids:
             size = (self.server.root / ".blobs" / ids[inner]).stat().st_size
             linked = {"X-Repo-Commit": commit, "X-Linked-Etag": ids[inner], "X-Linked-Size": size}
-            return self._send(302, b"", {"Location": f"http://{self.headers['host']}/.blobs/{ids[inner]}", **linked})
+            terms = urlencode({"serial": self.server.link_serial, "range": self.headers.get("range", "")})
+            link = f"http://{self.headers['host']}/.blobs/{ids[inner]}?{terms}"  # it holds for that range alone, if any
+            return self._send(302, b"", {"Location": link, **linked})
         if route in ("resolve", "tree"):
             return self._tree(ids if route == "tree" else {}, inner, path, parse_qs(query))
+        if route in ("preupload", "commit") and self.server.refusal:
+            return self._send(403, b"{}", {"X-Error-Message": self.server.refusal})
+        if route == "commit" and len(body.splitlines()) - 1 > self.server.commit_files:
+            return self._send(413, b"{}", {"X-Error-Message": "Too many files in one commit"})
         if route == "preupload":
             files = [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]]
             return self._json({"files": files})
