@@ -8,9 +8,11 @@ Nothing is pinned: a reader keeps an open file or a mapping, and makes an entry 
 """
 
 import contextlib
+import errno
 import json
 import os
 import re
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -32,6 +34,9 @@ _LOCKS = "locks"  # empty. Whoever makes an entry locks the byte that its name h
 _ENTRY = re.compile(r"[0-9a-f]{32}\.[a-z]+[0-9]*((\.[0-9a-f]{32})?\.part)?")
 _PLAIN = ".whole"  # other libraries open these by name, so the checksum is an entry of its own
 _SLACK = 16  # an eviction frees one part in so many beyond the need, so that the folder is seldom listed
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_TRIES = 8  # for an entry whose folder is deleted, or whose disk fills, while it is written
+_SHRUNK_S = 600.0  # for so long a full disk lowers the limit. Its room may come back
 
 Maker = Callable[[], tuple[int, Iterable[Any]]]  # gives the size of the content, and its parts
 Content = NDArray[np.uint8]
@@ -49,6 +54,13 @@ class Cache:
         self.folder = os.path.join(cache_dir, f"entries-v{VERSION}")
         self.limit = limit
         self.evicted_at = 0.0  # when this object last removed something, on the monotonic clock
+        self._shrunk = 0.0, limit  # until when the disk holds less than the limit, and how much
+
+    @property
+    def room(self) -> int:
+        """The limit, or less if the disk has turned out to hold less."""
+        until, room = self._shrunk
+        return room if time.monotonic() < until else self.limit
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -73,23 +85,24 @@ class Cache:
         self, name: str, make: Maker, accept: Callable[[Content], bool] | None = None, verify: bool = True
     ) -> Content:
         """As `find`, but an entry that is not found is made, by one process where locks work."""
-        try:
-            if (content := self.find(name, accept, verify)) is not None:
-                return content
-            if not os.path.isdir(self.folder):
-                os.makedirs(self.folder, exist_ok=True)
-            with lock.held_byte(self.path(_LOCKS), xxhash.xxh3_64_intdigest(name.encode()) >> 2):
-                content = self.find(name, accept, verify)
-                return self._store(name, *make()) if content is None else content
-        except PlastError:
-            raise
-        except OSError as error:
-            failure = CacheError(
-                f"cannot use the cache in {self.folder}: {error.strerror or error}. "
-                "Set cache_dir (PLAST_URING_CACHE_DIR) to a folder with room that can be written, or lower cache_size."
-            )
-            failure.errno = error.errno
-            raise failure from error
+        tries = 0
+        while True:
+            try:
+                if (content := self.find(name, accept, verify)) is not None:
+                    return content
+                if not os.path.isdir(self.folder):
+                    os.makedirs(self.folder, exist_ok=True)
+                with lock.held_byte(self.path(_LOCKS), xxhash.xxh3_64_intdigest(name.encode()) >> 2):
+                    content = self.find(name, accept, verify)
+                    return self._store(name, *make()) if content is None else content
+            except PlastError:
+                raise
+            except OSError as error:
+                if (tries := tries + 1) == _TRIES or error.errno not in (*lock.GONE, errno.EEXIST, *_FULL):
+                    raise self._failure(error) from error
+                if error.errno in _FULL:
+                    self._shrink(counts_free_space=error.errno == errno.ENOSPC and tries == 1)
+                time.sleep(0.001 * 2**tries)  # deleting a folder takes a while
 
     def touch(self, name: str) -> bool:
         """Mark an entry as just used. Returns whether it is there."""
@@ -105,14 +118,31 @@ class Cache:
         with contextlib.suppress(OSError):
             os.unlink(self.path(name))
 
+    def _failure(self, error: OSError) -> "CacheError":
+        failure = CacheError(
+            f"cannot use the cache in {self.folder}: {error.strerror or error}. "
+            "Set cache_dir (PLAST_URING_CACHE_DIR) to a folder with room that can be written."
+        )
+        failure.errno = error.errno
+        return failure
+
     def _map(self, name: str) -> Content | None:
         try:
             with open(self.path(name), "rb", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
                 self.touch(name)
                 return mapped_file(file.fileno(), size) if size else None
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in lock.GONE:
+                raise
             return None
+
+    def _shrink(self, counts_free_space: bool) -> None:
+        """Keep to three quarters of what the disk holds, which leaves room for others. A quota hides in free space."""
+        with contextlib.suppress(OSError):
+            held = sum(min(status.st_size, 512 * status.st_blocks) for _, status in self._listing())
+            held += shutil.disk_usage(self.folder).free if counts_free_space else 0
+            self._shrunk = time.monotonic() + _SHRUNK_S, min(self.limit, held * 3 // 4)
 
     def _store(self, name: str, size: int, parts: Iterable[Any]) -> Content:
         digest, is_plain = xxhash.xxh3_64(), name.endswith(_PLAIN)
@@ -156,31 +186,34 @@ class Cache:
         """Give a draft its full size, once there is room. Whoever waits here holds no room, so all get their turn."""
         if size + LEDGER_BYTES > self.limit:
             raise CacheError(f"cache_size is {self.limit} bytes. Raise it to {size + LEDGER_BYTES} or more.")
-        while not _ledger.reserve(os.fsencode(self.path(_LEDGER)), fd, size, self.limit):
+        room = max(self.room, size + LEDGER_BYTES)
+        while not _ledger.reserve(os.fsencode(self.path(_LEDGER)), fd, size, room):
             with lock.held(self.path(_LEDGER)) as ledger:
                 used = int.from_bytes(os.pread(ledger, LEDGER_BYTES, 0), "little")
-                if not used or used + size > self.limit:
-                    used = self._evict(size)
-                if used + size <= self.limit:
+                if not used or used + size > room:
+                    used = self._evict(size, room)
+                if used + size <= room:
                     os.pwrite(ledger, (used + size).to_bytes(LEDGER_BYTES, "little"), 0)
                     os.ftruncate(fd, size)
                     return
             time.sleep(0.005)  # all the rest is being written
 
-    def _evict(self, size: int) -> int:
-        """Make room for `size` bytes if need be, from what was used longest ago. Returns the bytes in use."""
-        found = []
+    def _listing(self) -> Iterator[tuple[str, os.stat_result]]:
         for entry in os.scandir(self.folder):
             if _ENTRY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
                 with contextlib.suppress(FileNotFoundError):
-                    found.append((entry.stat().st_mtime_ns, entry.path, entry.stat().st_size))
+                    yield entry.path, entry.stat()
+
+    def _evict(self, size: int, room: int) -> int:
+        """Make room for `size` bytes if need be, from what was used longest ago. Returns the bytes in use."""
+        found = [(status.st_mtime_ns, path, status.st_size) for path, status in self._listing()]
         used = LEDGER_BYTES + sum(taken for _, _, taken in found)
-        goal = self.limit - size - (self.limit // _SLACK if used + size > self.limit else 0)
+        goal = room - size - (room // _SLACK if used + size > room else 0)
         # A scan is used once in a run, and costs a pass over a dataset; without listings and headers nothing opens
         # offline. The latest of these go last, after all blocks.
         entries, scans = [], 0
         for used_at, path, taken in sorted(found, reverse=True):
-            kept = path.endswith((".scan", ".answer", ".page")) and (scans := scans + taken) <= self.limit // 2
+            kept = path.endswith((".scan", ".answer", ".page")) and (scans := scans + taken) <= room // 2
             entries.append((kept, used_at, path, taken))
         for _, _, path, taken in sorted(entries):
             if used <= goal:

@@ -11,6 +11,7 @@ import os
 import struct
 from collections.abc import Iterator
 
+GONE = (errno.ENOENT, errno.ESTALE)  # the second is how NFS says it
 _RANGE = struct.Struct("hhqqi4x")  # struct flock: kind, whence, start, length, process
 
 
@@ -64,6 +65,6 @@ def _still_has_name(fd: int, path: str | os.PathLike[str]) -> bool:
     try:
         return os.path.samestat(os.fstat(fd), os.stat(path))
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ESTALE):  # the second is how NFS says it
+        if error.errno in GONE:
             return False
         raise

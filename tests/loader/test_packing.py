@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import time
 
@@ -222,19 +223,33 @@ def test_an_abandoned_draft_of_a_plan_is_removed_and_one_in_use_is_not(data, tmp
     assert [path.stem for path in plans.glob("*.unfinished")] == ["new"]
 
 
-def test_a_damaged_plan_never_gives_a_wrong_row(data, tmp_path):
-    expected = list(load(data, packing="best_fit"))
+def test_a_plan_with_damage_at_any_byte_is_made_again(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+    loader = load(data, packing="best_fit")
+    state, expected = loader.state_dict(), list(loader)
     (path,) = (tmp_path / "cache/plans").glob("*.v1")
-    content, errors = path.read_bytes(), 0
-    for at in range(len(content) - 8):  # the last bytes are the digest, which a state checks
-        path.unlink(missing_ok=True)
+    content = path.read_bytes()
+    for at in range(len(content)):
+        path.unlink()
         path.write_bytes(content[:at] + bytes([content[at] ^ 1 << at % 8]) + content[at + 1 :])
-        try:
-            np.testing.assert_equal(list(load(data, packing="best_fit")), expected)
-        except pu.PlastError as error:
-            assert str(path) in str(error) and not path.exists()
-            errors += 1
-    assert errors > len(content) / 2
+        loader = load(data, packing="best_fit")
+        loader.load_state_dict(state)
+        np.testing.assert_equal(list(loader), expected)
+
+
+@pytest.mark.parametrize("damage", [lambda file: file.truncate(0), lambda file: file.write(bytes(40))])
+def test_a_plan_that_is_damaged_in_mid_run_is_made_again(data, tmp_path, damage):
+    loader = load(data, packing="best_fit")
+    expected = [loader.batch_at(step) for step in range(len(loader))]
+    with open(*(tmp_path / "cache/plans").glob("*.v1"), "r+b") as file:
+        damage(file)
+    np.testing.assert_equal(list(loader), expected)
+
+
+def test_a_plan_whose_folder_is_deleted_while_it_is_made(data, tmp_path, monkeypatch):
+    ends, folders = documents_module.ends, [tmp_path / "cache"]
+    monkeypatch.setattr(documents_module, "ends", lambda data: (folders and shutil.rmtree(folders.pop())) or ends(data))
+    assert list(load(data, packing="best_fit")) and not folders
 
 
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])

@@ -54,7 +54,7 @@ class Feeder:
     def submit(self, extents: NDArray[np.int64], slot: NDArray[np.uint8]) -> None:
         numbers = extents[:, 0] - self._first_file  # negative for a shard that is read in place
         blocks = np.unique(numbers[numbers >= 0])
-        quarters = np.cumsum(self._blocks.sizes[blocks]) // max(1, self._blocks.cache.limit // 4)
+        quarters = np.cumsum(self._blocks.sizes[blocks]) // max(1, self._blocks.cache.room // 4)
         groups = np.split(blocks, np.flatnonzero(np.diff(quarters)) + 1)
         for group in groups:
             own = extents
@@ -100,7 +100,7 @@ class Feeder:
                 # The last round may go past fetch_ahead, or a turn that is larger than that would never come early.
                 first, sizes = self._rounds[0], self._blocks.sizes
                 enough = sizes[before].sum() >= sizes[first.blocks].sum() + self._ahead_bytes
-                if ahead is not first and (enough or sizes[wanted].sum() > self._blocks.cache.limit // 2):
+                if ahead is not first and (enough or sizes[wanted].sum() > self._blocks.cache.room // 2):
                     return
                 ahead.making = [self._ask_for(block) for block in self._blocks.doubtful(ahead.blocks).tolist()]
 

@@ -24,15 +24,21 @@ class Packed(Samples):
         return self
 
     def _place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
-        table = [  # rows of `Plan` in order/_packing.pyx
-            (plan.address, plan.record_bytes, plan.rows, first, source.num_tokens, source.dtype.itemsize)
-            for plan, first, source in zip(self._plans, self.first_tokens.tolist(), self.sources, strict=True)
-        ]
-        found = order.unpack(
-            np.array(table, np.int64), source_ids, sample_ids, self._output.seq_len, self._output.row_bytes
-        )
-        if isinstance(found, int):
-            raise self._plans[found].discard()
+        mended = set()
+        while True:
+            table = [  # rows of `Plan` in order/_packing.pyx
+                (plan.address, plan.record_bytes, plan.rows, first, source.num_tokens, source.dtype.itemsize)
+                for plan, first, source in zip(self._plans, self.first_tokens.tolist(), self.sources, strict=True)
+            ]
+            found = order.unpack(
+                np.array(table, np.int64), source_ids, sample_ids, self._output.seq_len, self._output.row_bytes
+            )
+            if not isinstance(found, int):
+                break
+            if found in mended:
+                raise self._plans[found].failure()
+            self._plans[found].mend(table[found][0])
+            mended.add(found)
         spans, first, ends, filled = found
         return Placement(spans, filled, Segments(first, ends, np.zeros(len(filled), np.uint8)))
 

@@ -1,6 +1,7 @@
 """Plans of packed rows, kept in the cache folder. One scan of the document lengths makes one.
 
-A file has the rows' records, then their entries (order/_packing.pyx has both), then a trailer.
+A file has the rows' records, then their entries (order/_packing.pyx has both), then a trailer. A row is compared with
+a check in its entry whenever it is read, and the trailer has a checksum of its own. A damaged plan is made again.
 """
 
 import contextlib
@@ -13,18 +14,22 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from ... import order
 from ..._memory import mapped_file
 from ...dataset import Source, documents
-from ...errors import DataError, trying_to
+from ...errors import DataError, PlastError, trying_to
 from ...files import lock
 
 VERSION = 1
 _ABANDONED_S = 24 * 3600  # a draft that nobody has written to for so long is from a killed process
 _MAGIC = b"plast_uring plan"
 _TRAILER = struct.Struct("<16sQQQ8s")  # magic, version, rows, record bytes, XXH3 of the records
+_TAIL_BYTES = _TRAILER.size + 8  # with the XXH3 of the trailer and the file's name
+_STEP_ROWS = 4096
+_TRIES = 3  # the folder may be deleted while a plan is made
 
 
 class PackingPlan:
@@ -34,40 +39,75 @@ class PackingPlan:
         self._arguments = source, packing, seq_len, cache_dir
         name = xxhash.xxh3_128_hexdigest(documents.identity(source).encode())
         self._path = os.path.join(cache_dir, "plans", f"{name}-{packing}-{seq_len}.v{VERSION}")
-        with trying_to(f"keep the plan of packed rows in {self._path} (cache_dir chooses the folder)"):
-            if self._load():
-                return
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            with lock.held(f"{self._path}.lock"):  # the other ranks wait here, and then find it made
-                if not self._load():
-                    _remove_abandoned_drafts(Path(self._path).parent)
-                    self._make(source, packing, seq_len)
-                    if not self._load():
-                        raise self.discard()
+        self._mappings: list[Any] = []  # another thread may still read an old one
+        self.digest = ""
+        self._find_or_make()
 
     def __reduce__(self) -> Any:
         return PackingPlan, self._arguments
 
-    def discard(self) -> DataError:
-        """Remove a plan that turned out damaged, and say so."""
-        with contextlib.suppress(OSError):
-            os.unlink(self._path)
-        return DataError(f"the plan of packed rows in {self._path} is damaged. Make a new loader, which plans again.")
+    def mend(self, damaged_address: int) -> None:
+        """Make the plan again, unless another thread or process already has."""
+        if self.address == damaged_address:
+            self._find_or_make(thoroughly=True)
 
-    def _load(self) -> bool:
+    def failure(self) -> DataError:
+        return DataError(
+            f"the plan of packed rows in {self._path} is damaged, and making it again has not given the same plan. "
+            "Check the disk (dmesg), and see that the dataset is unchanged."
+        )
+
+    def _find_or_make(self, thoroughly: bool = False) -> None:
+        with trying_to(f"keep the plan of packed rows in {self._path} (cache_dir chooses the folder)"):
+            for tries in range(1, _TRIES + 1):
+                try:
+                    if self._load(thoroughly):
+                        return
+                    os.makedirs(os.path.dirname(self._path), exist_ok=True)
+                    with lock.held(f"{self._path}.lock"):  # the other ranks wait here, and then find it made
+                        if self._load(thoroughly):
+                            return
+                        _remove_abandoned_drafts(Path(self._path).parent)
+                        self._make(*self._arguments[:3])
+                    if self._load(thoroughly):
+                        return
+                except OSError as error:
+                    if isinstance(error, PlastError) or error.errno not in lock.GONE or tries == _TRIES:
+                        raise
+        raise self.failure()
+
+    def _load(self, thoroughly: bool) -> bool:
+        """Returns whether the file is sound: by its trailer, or `thoroughly`, by all of its rows."""
         try:
             with open(self._path, "rb", buffering=0) as file:
-                if (size := os.fstat(file.fileno()).st_size) < _TRAILER.size:
+                if (size := os.fstat(file.fileno()).st_size) < _TAIL_BYTES:
                     return False
-                self._content = mapped_file(file.fileno(), size)
+                tail = os.pread(file.fileno(), _TAIL_BYTES, size - _TAIL_BYTES)
+                content = mapped_file(file.fileno(), size)
         except FileNotFoundError:
             return False
-        magic, version, rows, record_bytes, digest = _TRAILER.unpack(self._content[-_TRAILER.size :].tobytes())
-        self.address: int = self._content.ctypes.data
+        if tail != self._with_checksum(tail[: _TRAILER.size]):
+            return False
+        _, _, rows, record_bytes, digest = _TRAILER.unpack_from(tail)
+        if record_bytes + 8 * rows + _TAIL_BYTES != size or self.digest not in ("", digest.hex()):
+            return False
+        if thoroughly and not self._rows_are_sound(content.ctypes.data):
+            return False
+        self._mappings.append(content)
+        self.address: int = content.ctypes.data
         self.rows: int = rows
         self.record_bytes: int = record_bytes
-        self.digest: str = digest.hex()
-        return (magic, version, record_bytes + 8 * rows + _TRAILER.size) == (_MAGIC, VERSION, size)
+        self.digest = digest.hex()
+        return True
+
+    def _rows_are_sound(self, address: int) -> bool:
+        source, _, seq_len, _ = self._arguments
+        table = np.array([(address, self.record_bytes, self.rows, 0, source.num_tokens, 1)], np.int64)
+        parts = (np.arange(row, min(self.rows, row + _STEP_ROWS))[None] for row in range(0, self.rows, _STEP_ROWS))
+        return not any(isinstance(order.unpack(table, np.zeros_like(ids), ids, seq_len, 0), int) for ids in parts)
+
+    def _with_checksum(self, trailer: bytes) -> bytes:
+        return trailer + xxhash.xxh3_64_digest(trailer + os.fsencode(os.path.basename(self._path)))
 
     def _make(self, source: Source, packing: str, seq_len: int) -> None:
         digest, unfinished = xxhash.xxh3_64(), f"{self._path}.{uuid.uuid4().hex}.unfinished"
@@ -85,7 +125,8 @@ class PackingPlan:
                 packer.flush()
                 table.seek(0)
                 shutil.copyfileobj(table, file)
-                file.write(_TRAILER.pack(_MAGIC, VERSION, packer.rows, packer.record_bytes, digest.digest()))
+                trailer = _TRAILER.pack(_MAGIC, VERSION, packer.rows, packer.record_bytes, digest.digest())
+                file.write(self._with_checksum(trailer))
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(unfinished, self._path)
