@@ -94,7 +94,7 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
             self._loaded = True
             self._post()
         elif state_dict.get("worker") == self._turn(worker):
-            self._loader.load_state_dict(state_dict["loader"])
+            self._loader.load_turn(state_dict["loader"], worker.num_workers)
             self._resumed = True
         else:
             raise StateError(
@@ -109,17 +109,19 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
 
     def _turn(self, worker: Any) -> list[Any]:
         """All that decides which steps are a worker's, beside its loader's state."""
-        schedule = self._loader.steps.schedule
-        return [worker.id, worker.num_workers, schedule.global_batch, schedule.weights_digest]
+        steps = self._loader.steps
+        return [worker.id, worker.num_workers, steps.schedule.global_batch, steps.blend and steps.blend.digest]
 
     def _catch_up(self, board: dict[str, Any], epoch: int) -> None:
         """Before `set_epoch`, move the loader to where the last loop of workers stopped, as far as that is known."""
         loader = self._loader
         loader.load_state_dict(board["start"])
-        if epoch != loader.epoch and not loader.steps.names:
+        if epoch != loader.epoch and loader.steps.blend is None:
+            if epoch > loader.epoch and not loader.steps.schedule.repeat:
+                loader.finish_epoch()
             return
         if self._ran_to_the_end(board, f"its batches of epoch {epoch} come again"):
-            loader.seek(len(loader))
+            loader.finish_epoch()
 
     def _post(self) -> None:
         """Tell workers, which may be running already, where their next loop starts."""
@@ -152,6 +154,7 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
         """Go on after a loop of workers, with the loader at its start."""
         epoch = self._loader.epoch
         self._ran_to_the_end(board, f"the rest of epoch {epoch} is skipped, unless set_epoch says where to start")
+        self._loader.finish_epoch()
         self._loader.set_epoch(epoch + 1)
 
     def _ran_to_the_end(self, board: dict[str, Any], consequence: str) -> bool:

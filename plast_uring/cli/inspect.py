@@ -13,7 +13,7 @@ from . import opening
 _SEQ_LEN = 2048
 _OF_A_STEP = (
     *("epoch", "after", "batch_size", "world_size", "rank", "seed", "shuffle", "packing", "repeat", "drop_last"),
-    *("output", "block_samples", "lanes"),
+    *("output", "block_samples", "lanes", "max_seq_len", "order"),
 )
 
 
@@ -26,7 +26,7 @@ def _range(text: str) -> tuple[int, int]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SRC", help="a folder, a file, a glob or a URL; with --weights, NAME=SRC")
+    add("sources", nargs="+", metavar="SRC", help="a folder, a file, a glob or a URL; for a mixture, NAME=SRC")
     add("--seq-len", type=int, metavar="N", help=f"tokens in a row: of a step, and for the padding (there {_SEQ_LEN})")
     add("--row", type=int, metavar="I", help="show every column of this row")
     add("--document", type=int, metavar="I", help="show this document's text")
@@ -51,18 +51,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="NAME", help="pairs, tokens, transformers, or fields with commas between them")
     add("--block-samples", type=int, metavar="N")
     add("--lanes", type=int, metavar="N")
+    add("--max-seq-len", type=int, metavar="N")
+    add("--order", type=int, metavar="N")
     add("--weights", metavar="JSON", help='those of a mixture, such as \'{"web": 0.7, "code": 0.3}\', or a schedule')
 
 
 def run(args: argparse.Namespace) -> None:
-    inspector, report = _inspector(args), dict[str, Any]()
+    state = _state(args.state)
+    inspector, report = _inspector(args, isinstance(state, dict) and "sources" in state), dict[str, Any]()
     given = {name: value for name in _OF_A_STEP if (value := getattr(args, name)) is not None}
     if args.step is not None or args.state is not None:
         if args.shuffle == "false":
             given["shuffle"] = False
         if args.output not in (None, "pairs", "tokens", "transformers"):
             given["output"] = args.output.split(",")
-        report["step"] = inspector.step(args.step, state=_state(args.state), seq_len=args.seq_len, **given)
+        report["step"] = inspector.step(args.step, state=state, seq_len=args.seq_len, **given)
     elif given:
         raise ArgumentError(f"{next(iter(given))} describes a step. Pass --step or --state too, or leave it out.")
     if args.row is not None:
@@ -85,18 +88,18 @@ def run(args: argparse.Namespace) -> None:
             print(line)
 
 
-def _inspector(args: argparse.Namespace) -> Inspector:
+def _inspector(args: argparse.Namespace, of_mixture: bool) -> Inspector:
     options = opening.options(args)
-    if args.weights is None:
+    if args.weights is None and not (of_mixture and "=" in args.sources[0]):
         return Inspector(opening.recipe_in(args) or args.sources, tokenizer=args.tokenizer, **options)
     try:
-        weights = json.loads(args.weights)
+        weights = json.loads(args.weights or "null")
     except (ValueError, RecursionError) as error:
         raise ArgumentError(f'--weights must be JSON such as {{"web": 0.7, "code": 0.3}}: {error}') from None
     places: dict[str, list[str]] = {}
     for name, equals, path in (source.partition("=") for source in args.sources):
         if not equals:
-            raise ArgumentError(f"with --weights, each source is NAME=PATH, and {name!r} is not")
+            raise ArgumentError(f"in a mixture, each source is NAME=PATH, and {name!r} is not")
         places.setdefault(name, []).append(path)
     sources = {name: open_dataset(own, **options) for name, own in places.items()}
     return Inspector(Mixture(sources, weights), tokenizer=args.tokenizer)

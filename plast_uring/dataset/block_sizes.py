@@ -19,8 +19,13 @@ def default_block_tokens(source: Source) -> int:
     return max(_MIN_BLOCK_TOKENS, min(source.num_tokens // _MIN_BLOCKS, _MAX_BLOCK_TOKENS), source.layout.block_tokens)
 
 
-def grid_for(source: Source, schedule: Schedule, seq_len: int, row_tokens: int, config: Config) -> Grid:
-    """How to cut remote shards, so that a rank fetches the runs of tokens that it reads and little else."""
+def grid_for(
+    source: Source, first_window: int, schedule: Schedule, seq_len: int, row_tokens: int, config: Config
+) -> Grid:
+    """How to cut remote shards, so that a rank fetches the runs of tokens that it reads and little else.
+
+    The source begins at `first_window` of what the shuffle cuts into blocks.
+    """
     width, alone = source.dtype.itemsize, schedule.world_size == 1
     if isinstance(config.fetch_size, int):
         shortest = longest = config.fetch_size // width
@@ -34,6 +39,8 @@ def grid_for(source: Source, schedule: Schedule, seq_len: int, row_tokens: int, 
     part = None if source.num_tokens == source.shard_starts[-1] else source.tokens
     if alone and not schedule.shuffle:
         return Grid(longest, part)
-    run_tokens = min(schedule.block_samples * seq_len, source.num_tokens)
+    window = schedule.parts * seq_len
+    run_tokens = min(schedule.block_samples * window, source.num_tokens)
     tokens = run_tokens * max(1, shortest // run_tokens)
-    return Grid(tokens, part, row_tokens - seq_len, parts=-(-run_tokens // longest))
+    shift = first_window % schedule.block_samples * window
+    return Grid(tokens, part, row_tokens - seq_len, parts=-(-run_tokens // longest), shift=shift)

@@ -11,7 +11,7 @@ from .. import arguments
 from ..config import Config
 from ..errors import ArgumentError, ArgumentTypeError, PlastError
 from ..files.remote import StorageOptions
-from ..order import Blend
+from ..order import Blend, Recipe
 from . import recipe
 from .dataset import Dataset, is_recipe, open_dataset, source_of
 from .source import Source
@@ -28,10 +28,10 @@ class Sources(NamedTuple):
     order: int = 1  # unless the loader's argument or a state names another
     phases_in_tokens: bool = False  # their starts count tokens, and not rows
 
-    def phases_for(self, seq_len: int) -> list[tuple[int, list[Fraction]]]:
-        """With starts that count rows of this length."""
-        unit = seq_len if self.phases_in_tokens else 1
-        return list({-(-start // unit): weights for start, weights in self.phases}.items())
+    def recipe(self, first_seq_len: int, window: int) -> Recipe:
+        """For an order of windows of so many tokens. A phase begins with the first that lies wholly after its start."""
+        unit = 1 if self.phases_in_tokens else first_seq_len
+        return Recipe.of(self.names, [(-(-start * unit // window), weights) for start, weights in self.phases])
 
 
 class Mixture:
@@ -40,7 +40,8 @@ class Mixture:
     Args:
         sources: Names, each with a `Dataset` or whatever `open_dataset` takes. `source_ids` count in this order.
         weights: The same names, each with its share of the rows; they need not add up to 1. Or a schedule: a list of
-            `(first_position, weights)` from position 0, where positions count the rows of all ranks.
+            `(first_position, weights)` from position 0, where positions count the rows of all ranks. Without weights
+            the mixture is finite, for evaluation: each epoch has every sample of every source once.
     """
 
     _budget: int | None = None  # in tokens, from a file
@@ -48,15 +49,15 @@ class Mixture:
     def __init__(
         self,
         sources: Mapping[str, Dataset | arguments.PathLike | Sequence[arguments.PathLike]],
-        weights: _Weights | Sequence[tuple[int, _Weights]],
+        weights: _Weights | Sequence[tuple[int, _Weights]] | None = None,
     ) -> None:
         if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
             raise ArgumentTypeError("sources must map names to datasets, such as {'web': 'tokens/web'}")
         if not sources:
             raise ArgumentError("sources is empty. Name at least one dataset.")
         names = list(sources)
-        phases = _phases(names, weights)
-        self._inside = inside = Sources([source_of(data) for data in sources.values()], names, phases)
+        phases, order = ([], 2) if weights is None else (_phases(names, weights), 1)
+        self._inside = inside = Sources([source_of(data) for data in sources.values()], names, phases, order)
         by_vocabulary = {source.layout.vocabulary: name for name, source in zip(names, inside.sources, strict=True)}
         by_vocabulary.pop(None, None)
         if len(by_vocabulary) > 1:
@@ -92,8 +93,8 @@ class Mixture:
         sizes = [source.num_tokens for source in inside.sources]
         tokens = arguments.tokens("tokens", self._budget or sum(sizes) if tokens is None else tokens, seq_len)
         if inside.phases:
-            blend = Blend(inside.names, sizes, inside.phases_for(seq_len))
-            used = [rows * seq_len for rows in blend.drawn(tokens // seq_len)]
+            blend = Blend(inside.names, [inside.recipe(seq_len, seq_len)], {}, order=1, seed=0, lanes=None)
+            used = [rows * seq_len for rows in blend.drawn(tokens // seq_len)[0].tolist()]
         else:
             used = [tokens * size // sum(sizes) for size in sizes]
         return {

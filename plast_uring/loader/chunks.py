@@ -1,6 +1,7 @@
 """From steps to checked rows of tokens: the order says where they lie, and an engine fetches them."""
 
 import copy
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -65,7 +66,12 @@ class ChunkReader:
         self.fetches = any(source.layout.is_remote for source in sources)
         self._widths = np.array([source.dtype.itemsize for source in sources], np.int64)
         self._highest = np.array([min(s.highest_id, int(np.iinfo(output.dtype).max)) for s in sources], np.uint64)
-        grids = [grid_for(source, schedule, output.seq_len, output.row_tokens, config) for source in sources]
+        self._sources = None if len(sources) == len(schedule.editions) else schedule.sources
+        firsts = [schedule.first_window(number) for number in range(len(sources))]
+        grids = [
+            grid_for(*own, schedule, output.seq_len, output.row_tokens, config)
+            for own in zip(sources, firsts, strict=True)
+        ]
         cache = Cache(config.cache_dir, config.cache_size)
         self._extents = ExtentMap([source.layout for source in sources], cache, grids)
         if schedule.shuffle == "block":
@@ -107,7 +113,8 @@ class ChunkReader:
         spans, filled, segments = self._samples.place(source_ids, sample_ids)
         skipped, row_stride = 0, self._output.row_tokens
         is_one_run = schedule.in_order and segments is None and not self._samples.is_scattered
-        if is_one_run and cursor.position + sample_ids.size <= schedule.num_samples:
+        in_epoch = cursor.position + sample_ids.size <= schedule.epochs.size(cursor.epoch)
+        if is_one_run and in_epoch and sample_ids[-1, -1] >= 0:
             # One span, placed as it lies in the pages of its file, so that even O_DIRECT reads it with no copy.
             start, stop = int(spans[0, 0]), int(spans[-1, 0] + spans[-1, 1])
             skipped, row_stride = self._extents.aligned_place(start), self._output.seq_len
@@ -124,21 +131,23 @@ class ChunkReader:
                 return False
             settle(rows.tokens, rows.source_ids, chunk.filled, self._widths)
         chunk.good_steps = len(rows.tokens)
-        rows.check = IdCheck(self._highest[rows.source_ids], self._bad_token)
+        rows.check = IdCheck(self._highest[rows.source_ids], functools.partial(self._bad_token, rows.source_ids))
         if not delivery.checks_ids:
             chunk.good_steps = Writer(rows, self._output.seq_len).good_steps()
             if chunk.good_steps < len(rows.tokens):
-                chunk.error = self._bad_token(rows, chunk.good_steps)
+                chunk.error = self._bad_token(rows.source_ids, rows, chunk.good_steps)
             rows.check = None
         rows.segments = self._samples.segments(rows)
+        if self._sources is not None:  # so far they were editions, each of which is read as a source of its own
+            rows.source_ids = self._sources[rows.source_ids]
         chunk.check_segments(self._output)
         return True
 
-    def _bad_token(self, rows: Rows, step: int) -> PlastError:
+    def _bad_token(self, source_ids: NDArray[np.int64], rows: Rows, step: int) -> PlastError:
         """For any thread."""
         ids = rows.tokens[step].view(f"u{rows.tokens.itemsize}")
-        row, column = np.argwhere(ids > self._highest[rows.source_ids[step], None])[0]
-        source, stored = int(rows.source_ids[step, row]), rows.tokens[step, row, column]
+        row, column = np.argwhere(ids > self._highest[source_ids[step], None])[0]
+        source, stored = int(source_ids[step, row]), rows.tokens[step, row, column]
         spans = self._samples.spans_of(source, int(rows.sample_ids[step, row]))
         token, own = np.concatenate([np.arange(*span) for span in spans])[column], self._samples.sources[source]
         return own.bad_token(int(token), int(stored.astype(own.dtype)), self._output.dtype)
@@ -150,7 +159,8 @@ class ChunkReader:
         start = int(self._samples.first_tokens[0]) + first_sample * seq_len
         batch_tokens = (batch_size - 1) * seq_len + self._output.row_tokens
         step_tokens = schedule.stride * seq_len
-        steps = (schedule.num_samples - first_sample - batch_size) // schedule.stride + 1
+        full_rows = schedule.rows_of(0).size(cursor.epoch) - self._samples.has_short_rows
+        steps = (full_rows - first_sample - batch_size) // schedule.stride + 1
         if steps > 0:
             steps = min(steps, (self._extents.viewable(start) - batch_tokens) // step_tokens + 1)
         return _Run(start, batch_tokens, step_tokens, steps)

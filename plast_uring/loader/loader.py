@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from .. import arguments
 from ..config import Config
 from ..dataset import Dataset, Mixture, OnTheFly, sources_of
-from ..errors import ArgumentError, DeviceError
+from ..errors import ArgumentError, ArgumentTypeError, DeviceError
 from ..files.remote import StorageOptions
 from . import ranks
 from ._loop import Loop
@@ -67,6 +67,10 @@ class Loader:
         storage_options: For a URL, as `open_dataset` takes them.
         block_samples, lanes: For block shuffle. By default a 256th of the data, from 2**17 to 2**20 tokens' worth, or
             a decoded block's if that is more; and the global batch size. A `TextStream` has lanes too.
+        max_seq_len: A multiple of `seq_len`. The run's states then load under any `seq_len` that divides it.
+        order: 1 is the order of release 0.1.0. 2 keeps each rank of a mixture to its own blocks, and with
+            `drop_last=False` also gives the last, short row. By default what a loaded state says, else 2 for a
+            mixture from a file or without weights, else 1.
     """
 
     def __init__(
@@ -95,6 +99,8 @@ class Loader:
         storage_options: StorageOptions | None = None,
         block_samples: int | None = None,
         lanes: int | None = None,
+        max_seq_len: int | None = None,
+        order: int | None = None,
     ) -> None:
         settings = Settings.check(locals())
         self._closed = False
@@ -113,6 +119,14 @@ class Loader:
         """The current epoch, from 0."""
         return self._producer.epoch
 
+    @property
+    def position(self) -> int:
+        """The samples of all earlier epochs, plus the offset in this one, over all ranks.
+
+        Those that were dropped or skipped count too. If `seq_len` has changed, it counts rows of the run's first one.
+        """
+        return self._producer.samples_before()
+
     def __len__(self) -> int:
         return self._producer.steps_per_epoch()
 
@@ -126,10 +140,23 @@ class Loader:
             self._producer.begin_loop()
         return Loop(self)
 
-    def seek(self, step: int) -> None:
-        """Make `step` of the current epoch the next one. Takes constant time."""
+    def seek(self, step: int | None = None, *, samples: int | None = None) -> None:
+        """Go to the `position` `samples`, or to `step` times today's global batch within the current epoch.
+
+        Takes constant time. Without a loaded state, today's data and weights are taken to have held from the start.
+        """
         with self._locked():
-            self._producer.seek(step)
+            if step is not None and samples is None:
+                self._producer.seek(step)
+            elif step is None and samples is not None:
+                self._producer.seek_samples(samples)
+            else:
+                raise ArgumentTypeError("seek takes either a step or samples=, such as seek(samples=loader.position)")
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next steps, on through later epochs. Takes constant time. Call it on every rank."""
+        with self._locked():
+            self._producer.skip(steps)
 
     def batch_at(self, step: int) -> Any:
         """The batch at `step` of the current epoch. The loader stays where it is."""
@@ -139,7 +166,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. If it is the current one, the position is kept.
 
-        It does nothing for a mixture or a `TextStream`, which have no epochs of their own.
+        It does nothing for a mixture with weights or a `TextStream`, which have no epochs of their own.
         """
         epoch = arguments.integer("epoch", epoch)
         with self._locked():
@@ -154,6 +181,8 @@ class Loader:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state, on any world size and batch size. Takes constant time.
+
+        Shards may have been appended since: the epoch in progress ends on the old ones, and the next has all.
 
         A `TextStream` takes this rank's state or, on another world size, the list of the states of all ranks.
         """

@@ -178,6 +178,16 @@ class Producer(Generic[Position]):
     def seek(self, step: int) -> None:
         raise NotImplementedError
 
+    def samples_before(self) -> int:
+        """`Loader.position`."""
+        raise NotImplementedError
+
+    def seek_samples(self, samples: int) -> None:
+        raise NotImplementedError
+
+    def skip(self, steps: int) -> None:
+        raise NotImplementedError
+
     def batch_at(self, step: int) -> Any:
         raise NotImplementedError
 

@@ -14,6 +14,7 @@ from ..files.remote import StorageOptions
 from ..order import Schedule
 from . import ranks
 from .samples import PACKINGS, common_dtype
+from .state import ORDERS
 
 
 class Ids(NamedTuple):
@@ -50,6 +51,8 @@ class Settings:
     storage_options: StorageOptions | None
     block_samples: int | None
     lanes: int | None
+    max_seq_len: int | None
+    order: int | None
 
     @classmethod
     def check(cls, given: Mapping[str, Any]) -> Self:
@@ -60,6 +63,11 @@ class Settings:
 
         seq_len = arguments.integer("seq_len", given["seq_len"], 1)
         batch_size = arguments.integer("batch_size", given["batch_size"], 1, 2**31)
+        max_seq_len = optional(arguments.integer, "max_seq_len", 1)
+        if max_seq_len is not None and max_seq_len % seq_len:
+            raise ArgumentError(f"max_seq_len must be a multiple of seq_len, which is {seq_len}, not {max_seq_len}")
+        if max_seq_len is not None and given["packing"] in ("best_fit", "pad"):
+            raise ArgumentError("max_seq_len needs packing='concat', since packed rows cannot be joined or cut")
         if not isinstance(given["shuffle"], bool):
             arguments.choice("shuffle (if not True or False)", given["shuffle"], ("full", "block"))
         target = find_target(given["framework"], given["device"])
@@ -87,12 +95,13 @@ class Settings:
             storage_options=given["storage_options"],
             block_samples=optional(arguments.integer, "block_samples", 1),
             lanes=optional(arguments.integer, "lanes", 1),
+            max_seq_len=max_seq_len,
+            order=optional(arguments.integer, "order", 1, ORDERS),
         )
 
-    def schedule(self, num_samples: int, shuffle: str | bool, block_samples: int, *, repeat: bool) -> Schedule:
+    def schedule(self, shuffle: str | bool, block_samples: int, *, repeat: bool) -> Schedule:
         """The order, once the data has settled what is passed here."""
         return Schedule(
-            num_samples=num_samples,
             batch_size=self.batch_size,
             rank=self.rank,
             world_size=self.world_size,

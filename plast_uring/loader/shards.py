@@ -3,19 +3,22 @@
 import contextlib
 import dataclasses
 import errno
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from .. import arguments
 from ..deliver import Delivery
 from ..engine import Counters, Ring
-from ..order import Cursor
-from . import memory
+from ..order import Cursor, History
+from . import advice, memory, state
 from .chunks import ChunkReader
 from .producer import Producer
 from .readers import Readers
-from .steps import Steps
+from .resume import resumed
+from .steps import START, Steps
 
 
 class ShardProducer(Producer[Cursor]):
@@ -28,12 +31,15 @@ class ShardProducer(Producer[Cursor]):
         self._counters: list[Counters] = []  # one for each reader
         self._own_counters = Counters()  # of batch_at
         self._named_at: int | None = None  # the batches handed out when set_epoch or seek last named the epoch
+        self._has_skipped = False
+        self._order_was_judged = False
         # Blocks are fetched and decoded by threads of their own, within limits that each further reader would multiply.
         readers = config.readers if all(layout.in_place for layout in layouts) else 1
         ring_size = memory.ring_bytes(layouts, steps.schedule, steps.output, config)
-        super().__init__(steps.settings, steps.output, Cursor(0, 0), ring_size, readers)
+        super().__init__(steps.settings, steps.output, START, ring_size, readers)
         if self._chunks.makes_views:
             self._steps_ahead = 0
+        _warn(advice.on_arguments(steps))
 
     @property
     def backend(self) -> str:
@@ -44,19 +50,42 @@ class ShardProducer(Producer[Cursor]):
         return self.position.epoch
 
     def steps_per_epoch(self) -> int:
-        return self.steps.schedule.steps_per_epoch
+        return self.steps.schedule.steps_in(self.epoch)
 
     def steps_left(self) -> int:
         return self.steps.schedule.steps_left(self.position)
 
     def begin_loop(self) -> None:
         """A loop that begins at the end of an epoch is the next one, unless this epoch has just been named."""
+        if not self._order_was_judged:  # only now, since a loaded state may have named another order
+            self._order_was_judged = True
+            _warn(advice.on_order(self.steps, self.position))
         if self._named_at != self.handed_out:
             self._go_to(self.steps.schedule.next_step(self.position))
 
     def seek(self, step: int) -> None:
-        self._go_to(self.steps.within_epoch(self.epoch, step, self.steps_per_epoch()))
+        self._jump(self.steps.within_epoch(self.epoch, step, self.steps_per_epoch()))
         self._named_at = self.handed_out
+
+    def samples_before(self) -> int:
+        return self.steps.position(self.position)
+
+    def seek_samples(self, samples: int) -> None:
+        cursor = self.steps.at_position(samples)
+        self.steps.check_padding(cursor)
+        self._jump(cursor)
+
+    def skip(self, steps: int) -> None:
+        schedule = self.steps.schedule
+        steps = arguments.integer(
+            "steps", steps, 0, (arguments.MAX_INT // 2 - self.position.position) // schedule.stride
+        )
+        self._has_skipped = True
+        self._jump(schedule.after(self.position, steps))
+
+    def finish_epoch(self) -> None:
+        """Count the rest of the epoch as handed out: copies of this loader took it."""
+        self._go_to(self.steps.schedule.advance(self.position, self.steps_left()))
 
     def batch_at(self, step: int) -> Any:
         """Read in the calling thread, and through a ring of its own."""
@@ -71,19 +100,21 @@ class ShardProducer(Producer[Cursor]):
         return delivery.send(chunk.slot, chunk.rows).batch(0)
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch != self.epoch and not self.steps.names:
-            self._go_to(Cursor(epoch, 0))
+        if epoch != self.epoch and self.steps.blend is None:
+            self._jump(Cursor(epoch, 0))
         self._named_at = self.handed_out
 
     def state_dict(self) -> dict[str, Any]:
         return self.steps.save(self.position)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        steps, cursor = self.steps.load(state_dict)
+    def load_state_dict(self, state_dict: Mapping[str, Any], spread: int = 0) -> None:
+        steps, cursor = resumed(self.steps, state.read(state_dict), spread=spread)
+        chunks = self._chunks if _reads_alike(steps, self.steps) else ChunkReader(steps)
         if cursor.epoch != self.epoch:  # if it is the same it stays named: some trainers call set_epoch first
             self._named_at = None
         self.move(cursor)
-        self.steps = steps
+        self.steps, self._chunks = steps, chunks
+        _warn(advice.on_resume(steps))
 
     def take_turns(self, first: int, every: int) -> None:
         """Be one of `every` copies that take the steps in turn, and begin `first` steps from here."""
@@ -95,12 +126,32 @@ class ShardProducer(Producer[Cursor]):
         values = np.sum([counters.values for counters in (self._own_counters, *self._counters)], axis=0)
         totals = super().stats() | dict(zip(Counters.NAMES, values.tolist(), strict=True))
         if self.steps.names:
-            samples, drawn = self.steps.samples, self.steps.schedule.drawn(self.position.position)
-            totals["sources"] = {
-                name: {"samples": rows, "tokens": samples.tokens_in(i, rows), "epochs": rows / samples.counts[i]}
-                for i, (name, rows) in enumerate(zip(self.steps.names, drawn, strict=True))
-            }
+            drawn = self.steps.schedule.drawn(self.position)
+            totals["sources"] = {name: self._given_by(i, drawn[i]) for i, name in enumerate(self.steps.names)}
         return totals
+
+    def _given_by(self, source: int, rows: int) -> dict[str, Any]:
+        epochs = self.steps.schedule.rows_of(source)
+        epoch, position = epochs.cursor(rows)
+        tokens = self.steps.samples.tokens_in(source, rows)
+        return {
+            "samples": rows,
+            "tokens": tokens,
+            "epochs": (epoch * epochs.size(epoch) + position) / epochs.size(epoch),
+        }
+
+    def _jump(self, cursor: Cursor) -> None:
+        """A move that the caller asked for. If the run has no past, the steps before it count as taken."""
+        steps, schedule, before = self.steps, self.steps.schedule, self.position
+        if self.handed_out or steps.is_resumed or self._has_skipped:
+            history = steps.history.moved(schedule, before, cursor)
+        else:
+            history = History.begun(schedule, START)
+            history = history.going_on(schedule, history.step_at(schedule, cursor), cursor)
+        if cursor.epoch != before.epoch:
+            self._named_at = None
+        self._go_to(cursor)
+        self.steps = dataclasses.replace(steps, history=history)
 
     def _go_to(self, cursor: Cursor) -> None:
         """Keeps what was read ahead, if the next step stays the same."""
@@ -132,3 +183,14 @@ class ShardProducer(Producer[Cursor]):
 
     def _advance(self, start: Cursor, steps: int) -> Cursor:
         return self.steps.schedule.advance(start, steps)
+
+
+def _reads_alike(one: Steps, other: Steps) -> bool:
+    """Whether a `ChunkReader` for one serves the other."""
+    fields = ("shuffle", "block_samples", "lanes", "parts", "editions")
+    return one.samples is other.samples and all(getattr(one.schedule, f) == getattr(other.schedule, f) for f in fields)
+
+
+def _warn(messages: list[str]) -> None:
+    for message in messages:
+        warnings.warn(message, RuntimeWarning, stacklevel=4)

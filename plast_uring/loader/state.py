@@ -1,88 +1,171 @@
-"""A loader's place in its order, as plain JSON."""
+"""A loader's place in its order, and how it got there, as plain JSON. docs/changing-a-run.md lists the keys.
+
+The keys never change in a run, and values hold lists and no dicts: torch's distributed checkpoints need both.
+"""
 
 import contextlib
-import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import arguments
 from ..errors import ArgumentError, StateError
-from ..order import Cursor, Schedule
+from ..order import Cursor, History, Leg, Recipe
 
-VERSION = 1
+VERSION = 2
+ORDERS = 2
 _REMEDY = "Pass what state_dict() returned."
+LONE = ""  # the name of a dataset that is in no mixture
 
 
-class SourceIdentity(NamedTuple):
-    """What decides the samples of one dataset."""
+class Size(NamedTuple):
+    """What decides the samples of one source, from an epoch on."""
 
+    first_epoch: int
     data: str
     tokens: int
-    samples: int
+    samples: int  # windows of `max_seq_len`, if there is one
     plan: str | None
 
 
-class Identity(NamedTuple):
-    """What decides the samples of a run."""
-
-    seq_len: int
-    packing: str
-    sources: Sequence[SourceIdentity]
-    names: Sequence[str]  # of a mixture's sources
-
-
-def save(cursor: Cursor, schedule: Schedule, identity: Identity) -> dict[str, Any]:
+class State(NamedTuple):
     """Nothing here depends on the rank."""
-    block = schedule.shuffle == "block"
-    data = identity.sources[0]._asdict()
-    if identity.names:
-        # Lists, because torch's distributed checkpoints would want the keys of a dict to stay the same.
-        entries = zip(identity.names, schedule.drawn(cursor.position), identity.sources, strict=True)
-        data = {"sources": sorted([name, drawn, *source] for name, drawn, source in entries)}
+
+    is_mixture: bool
+    sizes: dict[str, list[Size]]  # of each source, oldest first
+    drawn: dict[str, int]  # the rows that each source of a mixture with weights has given
+    seq_len: int
+    first_seq_len: int
+    max_seq_len: int | None
+    packing: str
+    seed: int
+    shuffle: str | bool
+    repeat: bool
+    order: int
+    block_samples: int | None
+    lanes: int | None
+    cursor: Cursor
+    recipes: list[Recipe] | None  # None without weights. Version 1 recorded none, so its list is empty
+    drawn_before: dict[str, int]  # the windows that were given before the first recipe
+    history: History | None  # version 1 recorded none
+
+
+_PLAIN = ("seq_len", "packing", "seed", "shuffle", "repeat", "block_samples", "lanes")
+_NEW = ("first_seq_len", "max_seq_len", "order")
+_SIZE = (str, int, int, str | None)  # the types of a `Size` after its epoch
+
+
+def write(state: State) -> dict[str, Any]:
+    assert state.history is not None
+    sizes = sorted(state.sizes.items())
+    data: dict[str, Any] = {"sources": [[name, state.drawn.get(name, 0), *own[-1][1:]] for name, own in sizes]}
     return {
         "version": VERSION,
-        **data,
-        "seq_len": identity.seq_len,
-        "packing": identity.packing,
-        "seed": schedule.seed,
-        "shuffle": schedule.shuffle,
-        "repeat": schedule.repeat,
-        "block_samples": schedule.block_samples if block else None,
-        "lanes": schedule.lanes if block else None,
-        "epoch": cursor.epoch,
-        "position": cursor.position,
+        **(data if state.is_mixture else dict(zip(Size._fields[1:], state.sizes[LONE][-1][1:], strict=True))),
+        **{name: getattr(state, name) for name in (*_PLAIN, *_NEW)},
+        **state.cursor._asdict(),
+        "earlier_sizes": [
+            [name, later.first_epoch, *size[1:]] for name, own in sizes for size, later in itertools.pairwise(own)
+        ],
+        "weights": [
+            [start, list(names), [[first, *map(str, weights)] for first, weights in phases]]
+            for start, names, phases in state.recipes or ()
+        ],
+        "drawn_before_weights": sorted(map(list, state.drawn_before.items())),
+        "history": [list(leg) for leg in state.history.legs],
+        "history_is_whole": state.history.is_whole,
     }
 
 
-def load(state: Any, schedule: Schedule, identity: Identity, *, any_shuffle: bool) -> tuple[Cursor, Schedule]:
-    """Check a state against this loader, and return the place and the order that it stands for."""
+def read(given: Any) -> State:
+    """Checks the form, and not whether it fits any data."""
     with damage():
-        check_version(state, VERSION)
-        if "text" in state:
+        check_version(given, VERSION)
+        if "text" in given:
             refuse(["it comes from a TextStream"])
-        if any_shuffle and state["shuffle"] in ("full", "block"):
-            schedule = dataclasses.replace(schedule, shuffle=state["shuffle"])
-        if ("sources" in state) != bool(identity.names):
-            refuse([f"it comes from {'a mixture' if 'sources' in state else 'a single dataset'}"])
-        own = save(Cursor(0, 0), schedule, identity)
-        settings = [
-            f"{name} is {state[name]!r} in the state and {own[name]!r} here"
-            for name in ("seq_len", "seed", "shuffle", "packing", "repeat")
-            if state[name] != own[name]
-        ]
-        if identity.names:
-            cursor = Cursor(0, arguments.integer("position", state["position"]))
-            drawn = _drawn(state["sources"], identity, settings, cursor.position)
-            schedule = schedule.going_on_from(cursor.position, drawn)
+        is_mixture, plain = "sources" in given, {name: given[name] for name in _PLAIN}
+        seq_len = arguments.integer("seq_len", given["seq_len"], 1)
+        recipes: list[Recipe] | None
+        if given["version"] == 1:
+            given = {**given, "first_seq_len": seq_len, "max_seq_len": None, "order": 1, "earlier_sizes": []}
+            recipes, drawn_before, history = [] if is_mixture else None, {}, None
         else:
-            saved = SourceIdentity(*(state[key] for key in SourceIdentity._fields))
-            _compare(saved, identity.sources[0], "it", settings)
-            position = arguments.integer("position", state["position"], 0, schedule.num_samples - schedule.repeat)
-            cursor = Cursor(arguments.integer("epoch", state["epoch"]), position)
-        if schedule.shuffle == "block":
-            block_samples, lanes = (arguments.integer(name, state[name], 1) for name in ("block_samples", "lanes"))
-            schedule = dataclasses.replace(schedule, block_samples=block_samples, lanes=lanes)
-        return cursor, schedule
+            recipes = _recipes(given) or None
+            drawn_before = {name: count for name, count in _table(given, "drawn_before_weights", str, int)}
+            legs = _table(given, "history", int, int, int, int, int, bool)
+            history = History(tuple(map(Leg._make, legs)), bool(given["history_is_whole"]))
+        if is_mixture:
+            sources = _table(given, "sources", str, int, *_SIZE)
+        else:
+            sources = _table({"data": [[LONE, 0, *map(given.__getitem__, Size._fields[1:])]]}, "data", str, int, *_SIZE)
+        earlier, sizes = _table(given, "earlier_sizes", str, int, *_SIZE), {}
+        for name, _, *today in sources:
+            own = [entry[1:] for entry in earlier if entry[0] == name]
+            firsts, identities = [0, *(entry[0] for entry in own)], [*(entry[1:] for entry in own), today]
+            sizes[name] = [Size(first, *identity) for first, identity in zip(firsts, identities, strict=True)]
+        if given["shuffle"] == "block":
+            plain |= {name: arguments.integer(name, given[name], 1) for name in ("block_samples", "lanes")}
+        state = State(
+            is_mixture=is_mixture,
+            sizes=sizes,
+            drawn={name: rows for name, rows, *_ in sources},
+            first_seq_len=arguments.integer("first_seq_len", given["first_seq_len"], 1),
+            max_seq_len=given["max_seq_len"] and arguments.integer("max_seq_len", given["max_seq_len"], seq_len),
+            order=arguments.integer("order", given["order"], 1, ORDERS),
+            cursor=Cursor(*(arguments.integer(name, given[name]) for name in Cursor._fields)),
+            recipes=recipes,
+            drawn_before=drawn_before,
+            history=history,
+            **plain,
+        )
+        _check_sense(state)
+        return state
+
+
+def _table(given: Mapping[str, Any], key: str, *kinds: Any) -> Sequence[Any]:
+    """A list of rows whose cells have these types. No number is negative."""
+    rows = given[key]
+    if not isinstance(rows, list | tuple) or not all(
+        isinstance(row, list | tuple)
+        and len(row) == len(kinds)
+        and all(map(isinstance, row, kinds))
+        and all(0 <= cell <= arguments.MAX_INT for cell in row if isinstance(cell, int))
+        for row in rows
+    ):
+        raise ArgumentError(f"its {key!r} has the wrong form")
+    return rows
+
+
+def _recipes(given: Mapping[str, Any]) -> list[Recipe]:
+    """Weights are written as digits, since they may need more than 64 bits."""
+    recipes = []
+    for start, names, phases in _table(given, "weights", int, list | tuple, list | tuple):
+        rows = _table({"weights": phases}, "weights", int, *[str] * len(names))
+        if not (rows and all(weight.isdecimal() for row in rows for weight in row[1:])):
+            raise ArgumentError("its 'weights' has the wrong form")
+        recipes.append(Recipe(start, list(names), [(first, list(map(int, weights))) for first, *weights in rows]))
+    return recipes
+
+
+def _check_sense(state: State) -> None:
+    def rise(numbers: Sequence[int]) -> bool:
+        return bool(numbers) and numbers[0] == 0 and all(a < b for a, b in itertools.pairwise(numbers))
+
+    window = state.max_seq_len or state.seq_len
+    legs = state.history.legs if state.history else [Leg(0, 0, 0, 1, 1, True)]
+    if window % state.seq_len or window % state.first_seq_len:
+        raise ArgumentError("its lengths do not divide its max_seq_len")
+    if not rise([leg.step for leg in legs]) or not all(leg.global_batch and leg.parts for leg in legs):
+        raise ArgumentError("its history is out of order")
+    if not all(
+        rise([size.first_epoch for size in own]) and all(s.samples for s in own) for own in state.sizes.values()
+    ):
+        raise ArgumentError("its sizes are out of order")
+    if state.recipes is not None and sum(state.drawn.values()) != state.cursor.position:
+        raise ArgumentError("the counts of its sources do not add up to its position")
+    for _, names, phases in state.recipes or ():
+        if not (names and all(name in list(state.sizes) for name in names) and rise([first for first, _ in phases])):
+            raise ArgumentError("its weights do not fit its sources")
 
 
 def check_version(state: Any, version: int) -> None:
@@ -105,42 +188,11 @@ def damage() -> Iterator[None]:
         raise StateError(f"the state is damaged: {error}. {_REMEDY}") from None
 
 
-def _drawn(entries: Any, identity: Identity, settings: list[str], position: int) -> list[int]:
-    """The rows that each of this mixture's sources has given. A new one has given none."""
-    drawn, own = dict.fromkeys(identity.names, 0), dict(zip(identity.names, identity.sources, strict=True))
-    if not isinstance(entries, list | tuple) or not all(
-        isinstance(entry, list | tuple) and len(entry) == 2 + len(SourceIdentity._fields) and isinstance(entry[0], str)
-        for entry in entries
-    ):
-        raise ArgumentError("its sources have the wrong form")
-    for name, rows, *source in entries:
-        if name not in own:
-            raise StateError(
-                f"the state has the source {name!r}, and this mixture has not. A source keeps its name for a whole "
-                "run; to stop using it, give it the weight 0."
-            )
-        _compare(SourceIdentity(*source), own[name], f"its source {name!r}", settings)
-        drawn[name] = arguments.integer(f"the count of {name!r}", rows)
-    refuse(settings)
-    if sum(drawn.values()) != position:
-        raise ArgumentError("the counts of its sources do not add up to its position")
-    return list(drawn.values())
-
-
-def _compare(saved: SourceIdentity, own: SourceIdentity, subject: str, settings: list[str]) -> None:
-    if saved.data != own.data:
-        refuse([*settings, f"{subject} comes from other data ({saved.tokens} tokens there, {own.tokens} here)"])
-    refuse(settings)
-    if saved.plan != own.plan:
-        refuse([f"{subject} has the same tokens in other documents: the index or eos has changed"])
-    if saved.samples != own.samples:
-        counts = f"{subject} had {saved.samples} samples and this output makes {own.samples}"
-        refuse([f"{counts}, because a sample with targets takes one token more"])
-
-
 def refuse(differences: list[str]) -> None:
     if differences:
-        raise StateError(
-            f"the state does not fit this loader: {'; '.join(differences)}. "
-            "Make the loader as it was when the state was saved, or start without the state."
-        )
+        raise misfit(differences)
+
+
+def misfit(differences: list[str], remedy: str | None = None) -> StateError:
+    remedy = remedy or "Make the loader as it was when the state was saved, or start without the state."
+    return StateError(f"the state does not fit this loader: {'; '.join(differences)}. {remedy}")

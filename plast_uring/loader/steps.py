@@ -1,99 +1,189 @@
 """Which samples each step of a run has. Nothing here reads a batch, so the inspector uses it with no loader."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from .. import arguments
-from ..dataset import Sources
+from ..dataset import Source, Sources
 from ..dataset.block_sizes import default_block_tokens
 from ..deliver import Output
 from ..errors import ArgumentError, RangeError
-from ..order import Blend, Cursor, MixedSchedule, Schedule
+from ..order import Blend, Cursor, Edition, History, MixedSchedule, Recipe, Schedule
 from . import state
 from .samples import Samples, samples_of
 from .settings import Ids, Settings
 
+START = Cursor(0, 0)
+
 
 @dataclass(frozen=True)
 class Steps:
-    settings: Settings
-    names: list[str]  # of a mixture's sources. A lone dataset has none
+    """A new run has what `of` settles. resume.py gives it a past."""
+
+    data: Sources
+    settings: Settings  # as they were given
     output: Output
-    samples: Samples
+    samples: Samples  # of each edition: today's sources, and then those from before appends
     schedule: Schedule
+    order: int
+    first_seq_len: int
+    max_seq_len: int | None
+    history: History
+    is_resumed: bool = False
+    reweighted_at: int = 0  # the row from which today's weights are known to hold
 
     @classmethod
     def of(cls, data: Sources, settings: Settings) -> Self:
-        sources, shuffle = data.sources, settings.shuffle
+        sources, shuffle, seq_len = data.sources, settings.shuffle, settings.seq_len
         if shuffle in (False, "full") and (settings.block_samples or settings.lanes):
             raise ArgumentError("block_samples and lanes belong to shuffle='block'. Pass that, or leave them out.")
         if shuffle is True:
             shuffle = "full" if all(source.layout.in_place for source in sources) else "block"
         output = settings.output_for([Ids(str(s), s.dtype, s.layout.highest_id, s.layout.eos) for s in sources])
-        samples = samples_of(sources, output, settings.packing, settings.config.cache_dir)
-        block_samples = settings.block_samples or max(1, max(map(default_block_tokens, sources)) // settings.seq_len)
-        repeat = settings.repeat or bool(data.names)
-        schedule = settings.schedule(sum(samples.counts), shuffle, block_samples, repeat=repeat)
-        _check_size(samples, schedule, output)
-        if data.names:
-            schedule = MixedSchedule.like(
-                schedule, Blend(data.names, samples.counts, data.phases_for(settings.seq_len))
+        order, window = settings.order or data.order, settings.max_seq_len or seq_len
+        samples = samples_for(sources, data, settings, output, order)
+        block_samples = settings.block_samples or max(1, max(map(default_block_tokens, sources)) // window)
+        schedule = dataclasses.replace(
+            settings.schedule(shuffle, block_samples, repeat=settings.repeat or bool(data.phases)),
+            editions=[[edition_of(samples, number, window // seq_len, 0)] for number in range(len(sources))],
+            names=data.names or [state.LONE],
+            parts=window // seq_len,
+        )
+        if data.phases:
+            schedule = mixed(schedule, [data.recipe(seq_len, window)], {}, order)
+        history = History.begun(schedule, START)
+        steps = cls(data, settings, output, samples, schedule, order, seq_len, settings.max_seq_len, history)
+        steps.check_size()
+        steps.check_padding(START)
+        return steps
+
+    @property
+    def names(self) -> list[str]:
+        """Of a mixture's sources. A lone dataset has none."""
+        return self.data.names
+
+    @property
+    def blend(self) -> Blend | None:
+        """A mixture with weights has one, and has no epochs of its own."""
+        return self.schedule.blend if isinstance(self.schedule, MixedSchedule) else None
+
+    def position(self, cursor: Cursor) -> int:
+        """As `Loader.position` counts."""
+        return self.schedule.epochs.total(cursor) * self.settings.seq_len // self.first_seq_len
+
+    def at_position(self, samples: int) -> Cursor:
+        """The reverse. Inside a longer row, it is the start of the next."""
+        samples = arguments.integer("samples", samples, 0, arguments.MAX_INT // 2 // self.schedule.parts)
+        if self.schedule.shuffle == "block" and not (self.settings.lanes or self.is_resumed):
+            raise ArgumentError(
+                "under block shuffle the order depends on lanes, whose default follows the world size, so seek("
+                "samples=) could repeat or skip data. Pass lanes= to the loader (a run that left it out had its first "
+                "global batch size), or load a state first."
             )
-        return cls(settings, data.names, output, samples, schedule)
+        return self.known(self.schedule.at(-(-samples * self.first_seq_len // self.settings.seq_len)))
 
     def within_epoch(self, epoch: int, step: int, last: int) -> Cursor:
-        """Where a step begins. Only an endless stream has steps after `last`."""
+        """Where a step of today's size begins. Only an endless stream has steps after `last`."""
         step = arguments.integer("step", step, -arguments.MAX_INT)
         if self.schedule.repeat:
             last = arguments.MAX_INT // self.schedule.global_batch
         if not 0 <= step <= last:
             raise RangeError(f"step must be from 0 to {last}, not {step}. Steps count within the current epoch.")
-        return self.numbered(epoch, step)
-
-    def numbered(self, epoch: int, step: int) -> Cursor:
-        """Where a loader stands after so many steps from the start of an epoch, in as many loops as they take."""
-        cursor = self.schedule.after(Cursor(epoch, 0), step)
-        if cursor.position < self.schedule.known_from:
+        cursor = self.known(self.schedule.after(Cursor(epoch, 0), step))
+        if cursor.position < self.reweighted_at:
             raise RangeError(
-                f"step {step} came before the loaded state, under other weights. Load an earlier state, with the "
-                "weights that it had."
+                f"step {step} came before the loaded state, under other weights. seek(samples=) goes back there, and "
+                "`plast-uring inspect --state` shows any earlier step."
             )
         return cursor
 
-    def save(self, cursor: Cursor) -> dict[str, Any]:
-        return state.save(cursor, self.schedule, self._identity())
+    def known(self, cursor: Cursor) -> Cursor:
+        """Refuses a place whose rows cannot be told."""
+        if cursor.position < self.schedule.known_from:
+            raise RangeError(
+                "that place lies before a state of release 0.1.0, which did not record the other weights that held "
+                "there. Load an earlier state, with the weights that it had."
+            )
+        return cursor
 
-    def load(self, state_dict: Mapping[str, Any]) -> tuple[Self, Cursor]:
-        """The steps that a state goes on with, and where it stands among them."""
-        any_shuffle = self.settings.shuffle is True
-        cursor, schedule = state.load(state_dict, self.schedule, self._identity(), any_shuffle=any_shuffle)
-        if schedule.has_filler(cursor):
-            self.output.check_padding()
-        return dataclasses.replace(self, schedule=schedule), cursor
-
-    def _identity(self) -> state.Identity:
-        samples = self.samples
-        sources = [
-            state.SourceIdentity(source.fingerprint, source.num_tokens, count, plan)
-            for source, count, plan in zip(samples.sources, samples.counts, samples.plans, strict=True)
-        ]
-        return state.Identity(self.settings.seq_len, self.settings.packing, sources, self.names)
-
-
-def _check_size(samples: Samples, schedule: Schedule, output: Output) -> None:
-    for source, count in zip(samples.sources, samples.counts, strict=True):
-        if count < 1:
-            raise ArgumentError(f"{source} is too small for one sample of {output.row_tokens} tokens. Lower seq_len.")
-        if "sample_ids" in output.fields and count > np.iinfo(output.id_dtype).max:
-            raise ArgumentError(f"the sample_ids of {source} need 64 bits. Set jax_enable_x64.")
-    if not schedule.steps_left(Cursor(0, 0)):
-        raise ArgumentError(
-            f"{samples.sources[0]} has {schedule.num_samples} samples, fewer than one global batch of "
-            f"{schedule.batch_size} x {schedule.world_size}. Lower batch_size or seq_len, or pass drop_last=False."
+    def save(self, cursor: Cursor) -> dict[str, object]:
+        schedule, blend = self.schedule, self.blend
+        block = schedule.shuffle == "block"
+        saved = state.State(
+            is_mixture=bool(self.names),
+            sizes=self.sizes,
+            drawn=dict(zip(self.names, schedule.drawn(cursor), strict=True)) if blend else {},
+            seq_len=self.settings.seq_len,
+            first_seq_len=self.first_seq_len,
+            max_seq_len=self.max_seq_len,
+            packing=self.settings.packing,
+            seed=schedule.seed,
+            shuffle=schedule.shuffle,
+            repeat=schedule.repeat,
+            order=self.order,
+            block_samples=schedule.block_samples if block else None,
+            lanes=schedule.lanes if block else None,
+            cursor=cursor,
+            recipes=list(blend.recipes) if blend else None,
+            drawn_before=dict(blend.drawn_before) if blend else {},
+            history=self.history,
         )
-    if schedule.has_filler(Cursor(0, 0)):
-        output.check_padding()
+        return state.write(saved)
+
+    @cached_property
+    def sizes(self) -> dict[str, list[state.Size]]:
+        def size(edition: Edition) -> state.Size:
+            source, plan = self.samples.sources[edition.number], self.samples.plans[edition.number]
+            return state.Size(edition.first_epoch, source.fingerprint, source.num_tokens, edition.windows, plan)
+
+        return {
+            name: list(map(size, own)) for name, own in zip(self.schedule.names, self.schedule.editions, strict=True)
+        }
+
+    def check_size(self) -> None:
+        schedule, output = self.schedule, self.output
+        for source, (*_, today) in zip(self.data.sources, schedule.editions, strict=True):
+            if today.windows < 1:
+                tokens = output.row_tokens + (schedule.parts - 1) * output.seq_len
+                remedy = "max_seq_len" if schedule.parts > 1 else "seq_len"
+                raise ArgumentError(f"{source} is too small for one sample of {tokens} tokens. Lower {remedy}.")
+            if "sample_ids" in output.fields and today.rows > np.iinfo(output.id_dtype).max:
+                raise ArgumentError(f"the sample_ids of {source} need 64 bits. Set jax_enable_x64.")
+        if not schedule.steps_in(arguments.MAX_INT):
+            raise ArgumentError(
+                f"{'the mixture' if self.names else self.data.sources[0]} has "
+                f"{schedule.epochs.size(arguments.MAX_INT)} samples, fewer than one global batch of "
+                f"{schedule.batch_size} x {schedule.world_size}. Lower batch_size or seq_len, or pass drop_last=False."
+            )
+
+    def check_padding(self, cursor: Cursor) -> None:
+        """Refuse an output that could not mark the filler or the short rows to come."""
+        editions = [edition for own in self.schedule.editions for edition in own]
+        if self.samples.has_short_rows or any(own.rows < own.windows * self.schedule.parts for own in editions):
+            self.output.check_padding("with drop_last=False the last row of the data is short and padded")
+        if self.schedule.has_filler(cursor):
+            self.output.check_padding()
+
+
+def keeps_short_rows(data: Sources, settings: Settings, order: int) -> bool:
+    return order > 1 and not (settings.drop_last or settings.repeat or data.phases)
+
+
+def samples_for(sources: Sequence[Source], data: Sources, settings: Settings, output: Output, order: int) -> Samples:
+    short_rows = keeps_short_rows(data, settings, order)
+    return samples_of(sources, output, settings.packing, settings.config.cache_dir, short_rows=short_rows)
+
+
+def edition_of(samples: Samples, number: int, parts: int, first_epoch: int) -> Edition:
+    rows = samples.counts[number]
+    return Edition(first_epoch, -(-rows // parts) if samples.keeps_short_rows else rows // parts, rows, number)
+
+
+def mixed(schedule: Schedule, recipes: Sequence[Recipe], drawn_before: Mapping[str, int], order: int) -> MixedSchedule:
+    lanes = schedule.lanes if schedule.shuffle == "block" else None
+    return MixedSchedule.like(schedule, Blend(schedule.names, recipes, drawn_before, order, schedule.seed, lanes))

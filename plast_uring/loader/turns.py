@@ -1,6 +1,6 @@
 """A loader whose copies, in several processes, take the steps in turn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import ArgumentError
@@ -21,6 +21,16 @@ class TurnTakingLoader(Loader):
     def steps_left(self) -> int:
         """In this epoch, of those that are this copy's."""
         return self._shards.steps_left()
+
+    def finish_epoch(self) -> None:
+        """Count the rest of this epoch as taken, as it was by the copies."""
+        with self._locked():
+            self._shards.finish_epoch()
+
+    def load_turn(self, state_dict: Mapping[str, Any], copies: int) -> None:
+        """Go on from the state of one of so many copies."""
+        with self._locked():
+            self._shards.load_state_dict(state_dict, spread=copies - 1)
 
     def check_turns(self) -> None:
         """Refuse if copies could not give the same batches."""

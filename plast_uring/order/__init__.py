@@ -3,15 +3,21 @@
 from ._extents import locate
 from ._packing import unpack
 from ._windows import segments, unmapped, windows
-from .mixing import Blend, MixedSchedule
+from .epochs import Cursor, Edition
+from .history import History, Leg
+from .mixing import Blend, MixedSchedule, Recipe
 from .packing import Packer
-from .schedule import Cursor, Schedule
+from .schedule import Schedule
 
 __all__ = [
     "Blend",
     "Cursor",
+    "Edition",
+    "History",
+    "Leg",
     "MixedSchedule",
     "Packer",
+    "Recipe",
     "Schedule",
     "locate",
     "segments",

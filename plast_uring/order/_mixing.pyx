@@ -3,81 +3,124 @@
 The sources are the leaves of a balanced tree. Each fork sends a fixed share of what reaches it to the left, spread as
 evenly as a line is drawn on a grid, so over any stretch each level is off by less than one row. The fork between
 leaves `middle - 1` and `middle` has its share, in units of 2^-63, at `shares[middle]`.
+
+That deal is periodic, so a rank may meet the same sources at every step. With a `key` the line wanders up and down at
+random, which gives every position the chances of the weights. Each level is then off by less than three rows.
 """
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport UINT64_MAX, int64_t, uint64_t
 
-from ._shuffle cimport Shuffle, fold, parse_shuffle, sample_at
+from ._shuffle cimport Place, Shuffle, fold, mix, parse_shuffle, place_of, sample_at
 
 import numpy as np
 
 
-cdef extern from *:
-    """
-    static inline uint64_t to_the_left(uint64_t rows, uint64_t share)
-    {
-        return (uint64_t)(((unsigned __int128)rows * share + (1ULL << 62)) >> 63);
-    }
-    """
-    uint64_t to_the_left(uint64_t rows, uint64_t share) nogil
+cdef extern from * nogil:
+    ctypedef unsigned long long wide "unsigned __int128"
+    int __builtin_clzll(unsigned long long)
+
+cdef uint64_t ONE = 1ULL << 63
+
+cdef struct Tree:
+    const uint64_t *shares
+    uint64_t key  # 0 for the straight line
 
 
-cdef void deal(const uint64_t *shares, Py_ssize_t low, Py_ssize_t high, uint64_t rows, int64_t *out) noexcept nogil:
+cdef inline uint64_t height(uint64_t key, uint64_t knot) noexcept nogil:
+    """At random, from 0 to ONE."""
+    return mix(key + knot * 0x9E3779B97F4A7C15ULL) >> 1
+
+
+cdef inline uint64_t to_the_left(Tree tree, Py_ssize_t fork, uint64_t rows) noexcept nogil:
+    """Of the first rows that reach a fork.
+
+    The wandering line is lifted by two random heights. Between two knots one holds still, which makes the lift's
+    fraction uniform, and the other slides to a new value, so slowly that a row never adds less than 0 or more than 1.
+    """
+    cdef uint64_t share = tree.shares[fork], key
+    cdef wide line = <wide>rows * share, lift
+    if tree.key == 0 or share == 0 or share == ONE:
+        return <uint64_t>((line + ONE // 2) >> 63)
+    cdef int bits = __builtin_clzll(min(share, ONE - share))  # the knots lie 2^bits rows apart
+    cdef uint64_t knot = rows >> bits, past = rows - (knot << bits)
+    key = mix(tree.key + fork)
+    lift = (<wide>height(key, knot) * ((1ULL << bits) - past) + <wide>height(key, knot + 2) * past) >> bits
+    return <uint64_t>((line + lift + height(key, knot + 1)) >> 63) - ((height(key, 0) + height(key, 1)) >> 63)
+
+
+cdef void deal(Tree tree, Py_ssize_t low, Py_ssize_t high, uint64_t rows, int64_t *out) noexcept nogil:
     cdef Py_ssize_t middle = (low + high) // 2
+    cdef uint64_t left
     if middle == low:
         out[low] = rows
     else:
-        deal(shares, low, middle, to_the_left(rows, shares[middle]), out)
-        deal(shares, middle, high, rows - to_the_left(rows, shares[middle]), out)
+        left = to_the_left(tree, middle, rows)
+        deal(tree, low, middle, left, out)
+        deal(tree, middle, high, rows - left, out)
 
 
-def dealt(const uint64_t[::1] shares, uint64_t rows):
-    """How many of the first `rows` rows each leaf gets."""
-    result = np.empty(shares.shape[0], np.int64)
-    cdef int64_t[::1] out = result
-    deal(&shares[0], 0, shares.shape[0], rows, &out[0])
+def dealt(const uint64_t[::1] shares, uint64_t key, const int64_t[::1] rows):
+    """For each entry of `rows`, how many of so many first rows each leaf gets."""
+    result = np.empty((rows.shape[0], shares.shape[0]), np.int64)
+    cdef int64_t[:, ::1] out = result
+    for i in range(rows.shape[0]):
+        deal(Tree(&shares[0], key), 0, shares.shape[0], rows[i], &out[i, 0])
     return result
 
 
 def draw(
-    const int64_t[::1] phase_starts,
-    const uint64_t[:, ::1] shares,
-    const int64_t[:, ::1] drawn_before,
-    const uint64_t[:, ::1] leaves,
+    const uint64_t[::1] shares,
+    uint64_t key,
+    const int64_t[::1] sources,
+    const int64_t[:, ::1] offsets,
+    uint64_t origin,
+    uint64_t start,
+    uint64_t stop,
+    const uint64_t[::1] source_keys,
+    const int64_t[:, :, ::1] editions,
     shuffle,
     uint64_t seed,
     uint64_t block_samples,
     uint64_t lanes,
-    int64_t first,
-    Py_ssize_t steps,
-    Py_ssize_t rows,
-    int64_t stride,
+    uint64_t parts,
+    uint64_t first,
+    uint64_t stride,
+    int64_t[:, :, ::1] out,
 ):
-    """The sources and the samples at positions `first + step * stride + row`, as two arrays of [steps, rows].
+    """Write the editions and the samples at positions `first + step * stride + row` to `out`, of [2, steps, rows].
 
-    `shares` and `drawn_before` are [phases, leaves], and a row of `leaves` is (source, samples, key).
+    Only rows of the windows from `start` to `stop` are written. The arguments up to there are a `Stage` of mixing.py.
+    `editions` has for each source, in rising order: the windows it gave before, the first epoch, its windows, and its
+    number.
     """
     cdef Shuffle how = parse_shuffle(shuffle, block_samples, lanes)
-    result = np.empty((2, steps, rows), np.int64)
-    cdef int64_t[:, :, ::1] out = result
-    cdef Py_ssize_t step, row, low, middle, high, phase = 0
-    cdef int64_t position
-    cdef uint64_t at, left
+    cdef Tree tree = Tree(&shares[0], key)
+    cdef Py_ssize_t step, row, low, middle, high, source, i
+    cdef uint64_t at, left, window, lane = 0, tracks = offsets.shape[0]
+    cdef Place place
     with nogil:
-        for step in range(steps):
-            for row in range(rows):
-                position = first + step * stride + row
-                while phase + 1 < phase_starts.shape[0] and phase_starts[phase + 1] <= position:
-                    phase += 1
-                at, low, high = position - phase_starts[phase], 0, leaves.shape[0]
+        for step in range(out.shape[1]):
+            for row in range(out.shape[2]):
+                place = place_of(how, first + step * stride + row, parts, UINT64_MAX)
+                if not start <= place.window < stop:
+                    continue
+                at, low, high = place.window - origin, 0, shares.shape[0]
+                if tracks > 1:
+                    lane = at % tracks
+                    at = at // tracks + lane
                 while high - low > 1:
                     middle = (low + high) // 2
-                    left = to_the_left(at, shares[phase, middle])
-                    if to_the_left(at + 1, shares[phase, middle]) > left:
+                    left = to_the_left(tree, middle, at)
+                    if to_the_left(tree, middle, at + 1) > left:
                         at, high = left, middle
                     else:
                         at, low = at - left, middle
-                at += drawn_before[phase, low]
-                out[0, step, row] = leaves[low, 0]
-                out[1, step, row] = sample_at(how, leaves[low, 1], fold(seed, leaves[low, 2]), 0, at)
-    return result[0], result[1]
+                source, i = sources[low], editions.shape[1] - 1
+                at = (at + offsets[lane, source]) * tracks + lane
+                while i and <uint64_t>editions[source, i, 0] > at:
+                    i -= 1
+                at -= editions[source, i, 0]
+                window = sample_at(
+                    how, editions[source, i, 2], fold(seed, source_keys[source]), editions[source, i, 1], at
+                )
+                out[0, step, row], out[1, step, row] = editions[source, i, 3], window * parts + place.part

@@ -14,3 +14,18 @@ def sample_ids(
     stride: int,
     repeat: bool,
 ) -> NDArray[np.int64]: ...
+def draw(
+    first_epochs: NDArray[np.int64],
+    editions: NDArray[np.int64],
+    shuffle: str | bool,
+    seed: int,
+    block_samples: int,
+    lanes: int,
+    parts: int,
+    epoch: int,
+    first: int,
+    steps: int,
+    rows: int,
+    stride: int,
+    repeat: bool,
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]: ...

@@ -137,3 +137,57 @@ def sample_ids(
                 else:
                     out[step, row] = sample_at(how, count, seed, epoch, position)
     return result
+
+
+def draw(
+    const int64_t[::1] first_epochs,
+    const int64_t[:, :, ::1] editions,
+    shuffle,
+    uint64_t seed,
+    uint64_t block_samples,
+    uint64_t lanes,
+    uint64_t parts,
+    uint64_t epoch,
+    uint64_t first,
+    Py_ssize_t steps,
+    Py_ssize_t rows,
+    uint64_t stride,
+    bint repeat,
+):
+    """Like `sample_ids`, over sources that are laid end to end and may grow. Returns the editions and the samples.
+
+    From `first_epochs[i]` on, `editions[i]` has for each source: the windows up to its end, its rows, and its number.
+    """
+    cdef Shuffle how = parse_shuffle(shuffle, block_samples, lanes)
+    result = np.full((2, steps, rows), -1, np.int64)
+    cdef int64_t[:, :, ::1] out = result
+    cdef Py_ssize_t step, row, source, i = 0, last = first_epochs.shape[0] - 1, sources = editions.shape[1]
+    cdef uint64_t position, windows, epochs, passed = 0
+    cdef int64_t window, sample
+    cdef Place place
+    with nogil:
+        for step in range(steps):
+            for row in range(rows):
+                position = first + step * stride + row - passed
+                while True:
+                    while i < last and <uint64_t>first_epochs[i + 1] <= epoch:
+                        i += 1
+                    windows = editions[i, sources - 1, 0]
+                    if position < windows * parts or not repeat:
+                        break
+                    epochs = position // (windows * parts)
+                    if i < last:
+                        epochs = min(epochs, first_epochs[i + 1] - epoch)
+                    epoch += epochs
+                    passed += epochs * windows * parts
+                    position -= epochs * windows * parts
+                if position >= windows * parts:
+                    continue
+                place = place_of(how, position, parts, windows)
+                window, source = sample_at(how, windows, seed, epoch, place.window), 0
+                while editions[i, source, 0] <= window:
+                    source += 1
+                sample = (window - (editions[i, source - 1, 0] if source else 0)) * parts + place.part
+                if sample < editions[i, source, 1]:
+                    out[0, step, row], out[1, step, row] = editions[i, source, 2], sample
+    return result[0], result[1]

@@ -7,6 +7,7 @@ def windows(
     source_ids: NDArray[np.int64],
     sample_ids: NDArray[np.int64],
     first_tokens: NDArray[np.int64],
+    input_ends: NDArray[np.int64],
     seq_len: int,
     row_tokens: int,
     row_bytes: int,

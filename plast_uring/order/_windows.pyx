@@ -55,7 +55,8 @@ cdef struct Cutting:
     const int64_t *starts
     const Table *tables
     Py_ssize_t shards
-    int64_t seq_len
+    int64_t length  # of the current row, without its last target
+    int64_t targets  # the tokens that a row has beyond its inputs
     int64_t *first
     uint8_t *runs_on
     int32_t *ends
@@ -69,11 +70,15 @@ def windows(
     const int64_t[:, ::1] source_ids,
     const int64_t[:, ::1] sample_ids,
     const int64_t[::1] first_tokens,
+    const int64_t[::1] input_ends,
     int64_t seq_len,
     int64_t row_tokens,
     int64_t row_bytes,
 ):
-    """A span for each sample, and the tokens in each row. A filler row has no span, but keeps its place."""
+    """A span for each sample, and the tokens in each row. A filler row has no span, but keeps its place.
+
+    A row is short if it would pass its source's entry in `input_ends`, the end of the tokens that can be inputs.
+    """
     cdef Py_ssize_t row, count = 0, rows = sample_ids.shape[0] * sample_ids.shape[1]
     cdef const int64_t *sources = &source_ids[0, 0]
     cdef const int64_t *samples = &sample_ids[0, 0]
@@ -81,10 +86,11 @@ def windows(
     cdef int64_t[:, ::1] out = spans
     cdef int32_t[::1] filled_view = filled
     for row in range(rows):
-        filled_view[row] = 0 if samples[row] < 0 else row_tokens
+        filled_view[row] = 0
         if samples[row] >= 0:
             out[count, 0] = first_tokens[sources[row]] + samples[row] * seq_len
-            out[count, 1] = row_tokens
+            out[count, 1] = row_tokens - max(0, out[count, 0] + seq_len - input_ends[sources[row]])
+            filled_view[row] = out[count, 1]
             out[count, 2] = row * row_bytes
             count += 1
     return spans[:count], filled
@@ -181,7 +187,7 @@ cdef inline void end_at(Cutting *job, int64_t column) noexcept nogil:
     if job.count < job.room:
         job.ends[job.count] = column
     job.count += 1
-    job.runs_on[job.row] = column != job.seq_len
+    job.runs_on[job.row] = column != job.length
 
 
 cdef bint cut_by_tables(Cutting *job, int64_t first, int64_t stop, int64_t column, Search search) noexcept nogil:
@@ -221,8 +227,8 @@ cdef void cut_after(Cutting *job, const token_t *tokens, uint64_t separator) noe
     """A block is searched with no early exit, so that the search becomes vector instructions."""
     cdef Py_ssize_t i, block = 0, stop
     cdef token_t found, wanted = <token_t>separator
-    while block < job.seq_len:
-        stop, found = min(block + 128, job.seq_len), 0
+    while block < job.length:
+        stop, found = min(block + 128, job.length), 0
         for i in range(block, stop):
             found |= tokens[i] == wanted
         if found:
@@ -239,18 +245,22 @@ cdef void cut_rows(void *argument) noexcept nogil:
     cdef const char *tokens
     cdef const Span *span
     cdef int64_t source, separator, column, length
-    cdef Py_ssize_t done = 0  # spans
+    cdef Py_ssize_t done = 0, stop  # spans
     cdef Search[GROUP] searches
     while job.row < view.shape[0] * view.shape[1]:
         job.runs_on[job.row] = True
         source, column = job.source_ids[job.row], 0
         if source >= 0:
             separator = job.separators[source]
-            while done < job.span_count and job.spans[done].place < (job.row + 1) * job.row_bytes:
+            stop, job.length = done, -job.targets
+            while stop < job.span_count and job.spans[stop].place < (job.row + 1) * job.row_bytes:
+                job.length += job.spans[stop].length
+                stop += 1
+            while done < stop:
                 span = &job.spans[done]
                 if done % GROUP == 0:
                     find_first_documents(job, span, searches, min(job.span_count - done, GROUP))
-                length = min(span.length, job.seq_len - column)  # the last target is in no segment
+                length = min(span.length, job.length - column)  # the last target is in no segment
                 if separator < 0:
                     if not cut_by_tables(job, span.start, span.start + length, column, searches[done % GROUP]):
                         return
@@ -269,7 +279,7 @@ cdef void cut_rows(void *argument) noexcept nogil:
             else:
                 cut_after(job, <const uint64_t *>tokens, separator)
             if job.runs_on[job.row]:
-                end_at(job, job.seq_len)
+                end_at(job, job.length)
                 job.runs_on[job.row] = True
         job.row += 1
         job.first[job.row] = job.count
@@ -304,8 +314,8 @@ def segments(
         ends_view = ends
         job = Cutting(
             &view, &source_ids[0, 0], <const Span *>&spans[0, 0], spans.shape[0], row_bytes, &separators[0],
-            &starts[0], <const Table *>&tables[0, 0], tables.shape[0], seq_len, &first_view[0], &runs_on_view[0],
-            &ends_view[0], room, 0, 0, 0,
+            &starts[0], <const Table *>&tables[0, 0], tables.shape[0], 0, tokens.shape[2] - seq_len, &first_view[0],
+            &runs_on_view[0], &ends_view[0], room, 0, 0, 0,
         )
         PyObject_GetBuffer(tokens, &view, PyBUF_STRIDES)
         with nogil:

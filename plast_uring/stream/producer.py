@@ -22,7 +22,7 @@ class TextProducer(Producer[Progress]):
         self._files = files
         self._tokenizer = tokenizer
         self._notes = Notes()
-        self._schedule = settings.schedule(arguments.MAX_INT, settings.shuffle and "block", 1, repeat=True)
+        self._schedule = settings.schedule(settings.shuffle and "block", 1, repeat=True)
         lanes, world_size = arguments.integer("lanes", self._schedule.lanes, 1, state.MAX_LANES), settings.world_size
         if lanes % world_size:
             raise ArgumentError(f"{world_size} ranks cannot share {lanes} lanes. Pass a multiple of the world size.")
@@ -43,6 +43,15 @@ class TextProducer(Producer[Progress]):
 
     def seek(self, step: int) -> None:
         _refuse_to_jump("seek")
+
+    def samples_before(self) -> int:
+        return self.position.position
+
+    def seek_samples(self, samples: int) -> None:
+        _refuse_to_jump("seek")
+
+    def skip(self, steps: int) -> None:
+        _refuse_to_jump("skip")
 
     def batch_at(self, step: int) -> Any:
         _refuse_to_jump("batch_at")
@@ -81,6 +90,8 @@ class TextProducer(Producer[Progress]):
 
 def _check(settings: Settings) -> None:
     """An endless stream of new arrays is the same under any `repeat`, `drop_last` and `copy`."""
+    if settings.max_seq_len is not None or settings.order == 2:
+        raise ArgumentError("max_seq_len and order=2 are for token shards. Leave them out, or pretokenize the text.")
     if settings.packing != "concat":
         raise ArgumentError(f"a TextStream has only packing='concat'. For {settings.packing!r}, pretokenize the text.")
     if settings.shuffle == "full":

@@ -136,6 +136,7 @@ def by_name(batch, output):
 
 
 @pytest.mark.parametrize("format", sorted(pu.formats.modules()))
+@pytest.mark.filterwarnings("ignore:.*(order=2|sizes that fit|never ends):RuntimeWarning")
 @pytest.mark.timeout(180 * EFFORT)
 @settings(max_examples=12 * EFFORT, derandomize=EFFORT == 1, print_blob=True)  # a long run looks in new places
 @given(data=st.data())

@@ -83,7 +83,7 @@ def test_a_trainer_that_calls_set_epoch_repeats_nothing(counting, step):
     assert seen == ids(take(unbroken, 500 - step))
 
 
-def test_a_state_of_this_version_keeps_its_meaning(counting):
+def test_a_state_of_version_1_keeps_its_meaning(counting):
     state = {
         "version": 1,
         "data": "b7c03d263ea1a21a02da3d4bd67666d6",
@@ -102,7 +102,7 @@ def test_a_state_of_this_version_keeps_its_meaning(counting):
     }
     loader = id_loader(counting, seed=5)
     loader.load_state_dict(state)
-    assert loader.state_dict() == state
+    assert loader.state_dict().items() >= (state | {"version": 2}).items()
     assert ids(take(loader, 2)) == [[659, 361, 310, 493], [656, 365, 308, 489]]
 
 
@@ -153,7 +153,7 @@ def test_data_is_known_by_content_not_by_place(tmp_path, kind):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"version": 2}, "Upgrade"), ({"position": 1001}, "position"), ({"epoch": -1}, "epoch"), ({"lanes": 0}, "lanes")],
+    [({"version": 3}, "Upgrade"), ({"position": 1001}, "position"), ({"epoch": -1}, "epoch"), ({"lanes": 0}, "lanes")],
 )
 def test_a_damaged_or_newer_state_is_refused(counting, change, words):
     loader = id_loader(counting, shuffle="block")

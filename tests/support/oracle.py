@@ -1,5 +1,6 @@
 """What batches must hold, in plain Python. A row is a list of pieces, and the token and document that follow it."""
 
+import collections
 import functools
 import itertools
 
@@ -37,15 +38,16 @@ def best_fit_decreasing(lengths, seq_len):
     return sorted(map(sorted, rows))
 
 
-def rows_of(documents, seq_len, packing, with_targets):
+def rows_of(documents, seq_len, packing, with_targets, short_row=False):
     """Each row as (pieces, the next token or None, whether that lies in the row's last document)."""
     if packing == "concat":
         stream = [(token, number) for number, document in enumerate(documents) for token in document]
         rows = []
-        for start in range(0, len(stream) - seq_len - with_targets + 1, seq_len):
-            window = stream[start : start + seq_len]
+        inputs = stream[: len(stream) - with_targets]
+        for start in range(0, len(inputs) if short_row else len(inputs) - seq_len + 1, seq_len):
+            window = inputs[start : start + seq_len]
             pieces = [[token for token, _ in run] for _, run in itertools.groupby(window, lambda pair: pair[1])]
-            token, document = stream[start + seq_len] if with_targets else (None, None)
+            token, document = stream[start + len(window)] if with_targets else (None, None)
             rows.append((pieces, token, document == window[-1][1]))
         return rows
     pieces = pieces_of(documents, seq_len)
@@ -201,3 +203,125 @@ class MixedOrder:
 
     def step(self, rows):
         return [self._row() for _ in range(rows)]
+
+
+def _hashed(text):
+    return xxhash.xxh3_64_intdigest(text.encode())
+
+
+def _source_at(weights, at, key, low=0):
+    """The name at one place of a deal. With a key the line of each fork wanders."""
+    names = sorted(weights)
+    if len(names) == 1:
+        return names[0]
+    middle = len(names) // 2
+    share = 2**63 * sum(weights[name] for name in names[:middle]) // sum(weights.values())
+
+    def line(rows):
+        if not key or share in (0, 2**63):
+            return (rows * share + 2**62) // 2**63
+        span = 2 ** (64 - min(share, 2**63 - share).bit_length())
+        knot, past = divmod(rows, span)
+        old, still, new = (_mix(_mix(key + low + middle & _WORD) + (knot + i) * _GOLDEN & _WORD) // 2 for i in range(3))
+        return (rows * share + still + old + (new - old) * past // span) // 2**63
+
+    left = line(at) - line(0)
+    if line(at + 1) > line(at):
+        return _source_at({name: weights[name] for name in names[:middle]}, left, key, low)
+    return _source_at({name: weights[name] for name in names[middle:]}, at - left, key, low + middle)
+
+
+Window = collections.namedtuple("Window", "name epoch data number")  # `data` is what its source was in that epoch
+
+
+class Run:
+    """A run that changes, played one row after another with lists of all that is left. It never seeks.
+
+    A row is a `Window` and the number of a sample in it, or None for filler.
+    """
+
+    def __init__(self, *, order, repeat, drop_last, **shuffle):
+        self._order, self._repeat, self._drop_last, self._shuffle = order, repeat, drop_last, shuffle
+        self._width = shuffle["lanes"] if shuffle["shuffle"] == "block" else 1
+        self._parts, self._open, self._taken = 1, [], 0  # the windows that are being cut up, and the rows from them
+        self._epoch, self._left = -1, []  # without weights: the windows of the epoch that are not open yet
+        self._dealt, self._streams, self._counts = 0, collections.defaultdict(list), collections.Counter()
+        self._schedule = None
+        self.windows_passed = 0  # those that are closed
+        self.passed_over = []  # as (window, from, to), in fractions of it
+
+    def resume(self, data, windows, parts, schedule):
+        """From now on the sources are `data`, with so many `windows`, which are cut into so many parts."""
+        if self._taken and parts != self._parts:
+            while self._taken % self._group:
+                self.pass_over([self._row()])
+            if self._taken:
+                begun = self._taken // self._group
+                turns = -(-begun * parts // self._parts)
+                self.passed_over += [(own, begun / self._parts, turns / parts) for own in self._open]
+                self._taken = turns * self._group
+        self._data, self._windows, self._parts, self._schedule = data, windows, parts, schedule
+        self._close()
+
+    def pass_over(self, rows):
+        self.passed_over += [(own, part / self._parts, (part + 1) / self._parts) for own, part in filter(None, rows)]
+
+    @property
+    def rows_passed(self):
+        return self.windows_passed * self._parts + self._taken
+
+    def step(self, rows):
+        if self._schedule or self._repeat:
+            return [self._row() for _ in range(rows)]
+        while 0 < self._rows_left() < rows and self._drop_last:
+            self.pass_over([self._row()])
+        first = self._row()
+        return [first, *(self._row() if self._rows_left() else None for _ in range(rows - 1))]
+
+    def _rows_left(self):
+        return (len(self._left) + len(self._open)) * self._parts - self._taken
+
+    def _row(self):
+        if not self._taken:
+            if not (self._schedule or self._left):
+                self._begin_epoch()
+            self._group = self._width if self._schedule else min(self._width, len(self._left))
+        part, place = divmod(self._taken, self._group)
+        if not part:
+            self._open.append(self._deal() if self._schedule else self._left.pop(0))
+        row, self._taken = (self._open[place], part), self._taken + 1
+        self._close()
+        return row
+
+    def _close(self):
+        if self._taken and self._taken == self._group * self._parts:
+            self.windows_passed, self._open, self._taken = self.windows_passed + self._group, [], 0
+
+    def _begin_epoch(self):
+        self._epoch += 1
+        every = [Window(n, self._epoch, self._data[n], i) for n in sorted(self._data) for i in range(self._windows[n])]
+        self._left = [every[i] for i in epoch_order(len(every), self._epoch, **self._shuffle)]
+
+    def _deal(self):
+        start, weights = [phase for phase in self._schedule if phase[0] <= self._dealt][-1]
+        seed, lanes = self._shuffle["seed"], self._width if self._order == 2 else 1
+        turn, lane = divmod(self._dealt, lanes)
+        self._dealt += 1
+        if self._order == 1:
+            name = _source_at(weights, turn - start, None)
+        else:
+            name = _source_at(weights, turn + lane, self._shuffle["shuffle"] != "block" and _hashed(f"deal {seed}") | 1)
+        stream, at = self._streams[name], self._counts[name, lane] * lanes + lane
+        self._counts[name, lane] += 1
+        while len(stream) <= at:
+            epoch = stream[-1].epoch + 1 if stream else 0
+            numbers = epoch_order(self._windows[name], epoch, **self._shuffle | {"seed": _key(seed, _hashed(name))})
+            stream += [Window(name, epoch, self._data[name], number) for number in numbers]
+        return stream[at]
+
+    def has_finished(self, name, epoch):
+        if not self._schedule:
+            return epoch < self._epoch
+        lanes = self._width if self._order == 2 else 1
+        behind = min(self._counts[name, lane] * lanes + lane for lane in range(lanes))
+        return not any(own.name == name and own.epoch <= epoch for own in [*self._open, *self._streams[name][behind:]])

@@ -169,21 +169,26 @@ def test_a_step_of_a_mixture(capsys, tmp_path, data, packing):
     assert "of 'code'" in output(capsys, *command, "--state", tmp_path / "state.json")
     output(capsys, *command, "--step=0", "--seq-len=8", "--html", tmp_path / "a.html")
     assert "of &#x27;code&#x27;" in (tmp_path / "a.html").read_text()
+    other = pu.Inspector(pu.Mixture(datasets, {"web": 9, "code": 1}))
+    assert other.step(11, state=steps[5][0], world_size=2) == found
+    assert (
+        result(capsys, *command[:3], "--step=11", "--world-size=2", "--state", tmp_path / "state.json")["step"] == found
+    )
     with raises(IndexError, "other weights"):
-        pu.Inspector(pu.Mixture(datasets, {"web": 9, "code": 1})).step(1, state=steps[5][0], batch_size=6)
+        other.step(1, state=steps[5][0] | {"version": 1}, batch_size=6)
 
 
 def test_a_step_is_not_guessed(capsys, tmp_path, data, counting):
     inspector, (_, (state, _)) = pu.Inspector(data), run(data, 2, seq_len=8, batch_size=3)
     for kind, part, options in [
-        (TypeError, "batch_size", dict(state=state)),
+        (TypeError, "batch_size", dict(state=state | {"version": 1})),
         (TypeError, "seq_len", dict(step=0, batch_size=1)),
         (ValueError, "another batch size", dict(step=3, state=state, batch_size=4)),
         (ValueError, "seed is 0", dict(state=state, batch_size=6, seed=1)),
         (ValueError, "world_size", dict(state=state, batch_size=3, rank=1)),
         (ValueError, "'seed'?", dict(state=state, batch_size=3, sead=1)),
         (ValueError, "not a loader's state", dict(state={"loader": state}, batch_size=3)),
-        (ValueError, "Upgrade", dict(state=state | {"version": 2, "packing": "new"}, batch_size=3)),
+        (ValueError, "Upgrade", dict(state=state | {"version": 3, "packing": "new"}, batch_size=3)),
         (ValueError, "at least 0", dict(step=-1, state=state, batch_size=3)),
     ]:
         with raises(kind, part):

@@ -23,6 +23,7 @@ class Grid(NamedTuple):
     part: Selection | None = None  # the tokens that are read, through which the cuts are counted. None: all
     overlap: int = 0  # tokens that a block shares with the next, since its last sample reads them
     parts: int = 1  # into which the tokens between two cuts are cut again
+    shift: int = 0  # the tokens of the first block that lie before the dataset, in another source
 
     def cuts(self, start: int, stop: int) -> NDArray[np.int64]:
         """What lies outside the part is cut off from it, and cut small too, though it is never fetched."""
@@ -40,11 +41,11 @@ class Grid(NamedTuple):
         step = self.tokens // self.parts
 
         def first_from(token: int) -> int:
-            run, within = divmod(token, self.tokens)
+            run, within = divmod(token + self.shift, self.tokens)
             return run * self.parts + min(self.parts, -(-within // step))
 
         runs, parts = np.divmod(np.arange(first_from(start), first_from(stop)), self.parts)
-        return np.asarray(runs * self.tokens + parts * step, np.int64)
+        return np.asarray(runs * self.tokens + parts * step - self.shift, np.int64)
 
 
 class Ranges:

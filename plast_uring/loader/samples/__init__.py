@@ -12,5 +12,5 @@ PACKINGS = ("concat", "best_fit", "pad")
 __all__ = ["PACKINGS", "Samples", "common_dtype", "samples_of"]
 
 
-def samples_of(sources: Sequence[Source], output: Output, packing: str, cache_dir: str) -> Samples:
-    return Windows(sources, output) if packing == "concat" else Packed(sources, output, packing, cache_dir)
+def samples_of(sources: Sequence[Source], output: Output, packing: str, cache_dir: str, *, short_rows: bool) -> Samples:
+    return Windows(sources, output, short_rows) if packing == "concat" else Packed(sources, output, packing, cache_dir)

@@ -22,6 +22,8 @@ class Samples:
 
     counts: list[int]
     plans: list[str | None]  # for each source, a digest of whatever decides its samples beside the tokens
+    keeps_short_rows = False  # the tokens after a source's last full row make a row too
+    has_short_rows = False
 
     def __init__(self, sources: Sequence[Source], output: Output) -> None:
         self.sources = sources

@@ -21,9 +21,13 @@ class Windows(Samples):
     _mapped: dict[int, Boundaries]
     _max_mapped: int
 
-    def __init__(self, sources: Sequence[Source], output: Output) -> None:
+    def __init__(self, sources: Sequence[Source], output: Output, short_rows: bool) -> None:
         super().__init__(sources, output)
-        self.counts = [(source.num_tokens - output.row_tokens) // output.seq_len + 1 for source in sources]
+        inputs = [max(0, source.num_tokens - (output.row_tokens - output.seq_len)) for source in sources]
+        self.counts = [-(-count // output.seq_len) if short_rows else count // output.seq_len for count in inputs]
+        self.keeps_short_rows = short_rows
+        self.has_short_rows = short_rows and any(count % output.seq_len for count in inputs)
+        self._input_ends = self.first_tokens + inputs
         self.plans = [None] * len(sources)
         self._needs_documents = output.needs_documents
         if self._needs_documents:
@@ -39,14 +43,12 @@ class Windows(Samples):
         return own
 
     def _place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
-        seq_len, row_tokens = self._output.seq_len, self._output.row_tokens
-        return Placement(
-            *order.windows(source_ids, sample_ids, self.first_tokens, seq_len, row_tokens, self._output.row_bytes)
-        )
+        sizes = self._output.seq_len, self._output.row_tokens, self._output.row_bytes
+        return Placement(*order.windows(source_ids, sample_ids, self.first_tokens, self._input_ends, *sizes))
 
     def segments(self, rows: Rows) -> Segments | None:
         if not self._needs_documents:
-            return None if rows.sample_ids[-1, -1] >= 0 else self._whole_rows(rows)
+            return self._whole_rows(rows) if self.keeps_short_rows or rows.sample_ids[-1, -1] < 0 else None
         spans = self.place(rows.source_ids, rows.sample_ids).spans
         job = (rows.source_ids, spans, self._output.row_bytes, self._separators, self._starts, self._tables)
         if len(self._mapped) > self._max_mapped:
@@ -64,7 +66,15 @@ class Windows(Samples):
         lengths = 0 if table.lengths is None else table.lengths.ctypes.data
         self._tables[shard] = table.places.ctypes.data, lengths, len(table.places), table.unit
 
-    def _whole_rows(self, rows: Rows) -> Segments:
-        total, real = rows.sample_ids.size, int((rows.sample_ids >= 0).sum())
-        first = np.minimum(np.arange(total + 1, dtype=np.int64), real)
-        return Segments(first, np.full(real, self._output.seq_len, np.int32), np.ones(total, np.uint8))
+    def _whole_rows(self, rows: Rows) -> Segments | None:
+        """One for each row that is no filler. None if all rows are full."""
+        filled = self._place(rows.source_ids, rows.sample_ids).filled
+        if filled.min() == self._output.row_tokens:
+            return None
+        ends = filled[filled > 0] - np.int32(self._output.row_tokens - self._output.seq_len)
+        return Segments(np.append(0, np.cumsum(filled > 0)), ends, np.ones(len(filled), np.uint8))
+
+    def tokens_in(self, source: int, samples: int) -> int:
+        """A short row counts as full until its epoch is over."""
+        padding = self.counts[source] * self._output.seq_len - int(self._input_ends[source] - self.first_tokens[source])
+        return super().tokens_in(source, samples) - samples // self.counts[source] * max(0, padding)

@@ -133,17 +133,16 @@ class Inspector:
         """The rows that a step of a training run had, each with its pieces.
 
         Args:
-            step: Counts from 0 at the start of the run, and on through its epochs.
-            state: From `state_dict()`. It gives the loader's arguments but for `batch_size`, `world_size`, `drop_last`
-                and `output`. Without `step`, the result is the step that comes next.
+            step: Counts the batches that the run took, from 0 and on through its epochs.
+            state: From `state_dict()`. It gives the loader's arguments but for `world_size` and `output`, and the
+                weights, batch sizes, lengths and skips of all earlier steps. Without `step`, it is the next one.
             after: In place of `step`: so many steps after that next one.
             epoch: Makes `step` count from the start of this epoch, as `batch_at` does.
             loader_arguments: Those of the run's `Loader`. Without `rank`, the rows of all ranks are given.
         """
         given = {"config": self._config} | loader_arguments
         data = Sources([self._dataset], [], []) if self._mixture is None else sources_of(self._mixture)
-        run, saved = steps.steps_of(data, state, given)
-        cursor = steps.cursor_of(run, None if state is None else saved, step, after, epoch)
+        run, cursor = steps.find(data, state, given, step, after, epoch)
         seq_len = run.settings.seq_len
         rows = [
             {

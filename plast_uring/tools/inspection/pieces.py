@@ -11,7 +11,7 @@ from ...errors import RangeError
 from ...tokenizer import Tokenizer
 
 
-def describe(dataset: Source, tokenizer: Tokenizer | None, start: int, stop: int, number: Any) -> dict[str, Any]:
+def describe(source: Source, tokenizer: Tokenizer | None, start: int, stop: int, number: Any) -> dict[str, Any]:
     """`number` is that of the document, or None."""
     ids, shards = source.read(start, stop).tolist(), source.layout.shards
     shard = shards[min(source.shard_at(start)[0], len(shards) - 1)]

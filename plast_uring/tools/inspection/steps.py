@@ -2,18 +2,21 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from ... import arguments
 from ...dataset import Sources
 from ...errors import ArgumentError, ArgumentTypeError, StateError
 from ...loader import Loader
+from ...loader.resume import resumed
 from ...loader.settings import Settings
-from ...loader.state import VERSION, check_version
-from ...loader.steps import Steps
-from ...order import Cursor
+from ...loader.state import State, read
+from ...loader.steps import START, Steps
+from ...order import Cursor, History, Leg
 
-_IN_STATE = ("seq_len", "packing", "seed", "shuffle", "repeat", "block_samples", "lanes")
+_IN_STATE = ("seq_len", "packing", "seed", "shuffle", "repeat", "block_samples", "lanes", "max_seq_len", "order")
+_DEFAULTS = {"seq_len": None, "batch_size": None, **(Loader.__init__.__kwdefaults__ or {})}
 _DELIVERY = ("framework", "device", "dtype", "copy", "backend", "max_segments")  # none of them changes a row
 
 
@@ -25,65 +28,105 @@ class Row(NamedTuple):
     spans: list[tuple[int, int]]  # of the source's tokens
 
 
-def steps_of(data: Sources, state: Any, given: dict[str, Any]) -> tuple[Steps, Cursor]:
-    """Those of a run with these arguments, and where the state stands among them."""
-    known = {"seq_len": None, "batch_size": None, **(Loader.__init__.__kwdefaults__ or {})}
+def find(
+    data: Sources, state: Any, given: dict[str, Any], step: int | None, after: int | None, epoch: int | None
+) -> tuple[Steps, Cursor]:
+    """The run as it was at the wanted step, and where that step begins."""
     for name in given:
-        arguments.choice("a loader's argument", name, known)
-    if state is not None and not (isinstance(state, Mapping) and "version" in state):
+        arguments.choice("a loader's argument", name, _DEFAULTS)
+    given = {name: value for name, value in given.items() if name not in _DELIVERY and value is not None}
+    if "rank" in given and "world_size" not in given:
+        raise ArgumentError("the rows of a rank depend on the run's world_size. Pass it (--world-size).")
+    if step is not None and after is not None:
+        raise ArgumentError("step counts from the start of the run, and after from the state. Pass only one of them.")
+    if step is None and (state is None or epoch is not None):
+        raise ArgumentError("name the step (--step), or pass a state (--state), from which after counts.")
+    saved = None if state is None else _read(state)
+    if saved is not None and saved.recipes and not data.phases:  # any weights will do, since the state's count
+        data = data._replace(phases=[(0, [Fraction(1)] * len(data.names))])
+    world_size = arguments.integer("world_size", given.get("world_size", 1), 1)
+    last = {} if saved is None or saved.history is None else _settings_in(saved, saved.history.legs[-1], world_size)
+    run, cursor = _run(data, saved, last | given)
+    schedule = run.schedule
+    most = arguments.MAX_INT // 2 // schedule.global_batch
+    if step is None:
+        return run, schedule.next_step(schedule.after(cursor, arguments.integer("after", after or 0, 0, most)))
+    step = arguments.integer("step", step, 0, most)
+    if epoch is not None:
+        if data.phases and epoch:
+            raise ArgumentError("a mixture with weights has no epochs. Leave epoch out.")
+        start = Cursor(arguments.integer("epoch", epoch, 0, 2**31), 0)
+        return run, run.known(schedule.next_step(schedule.after(start, step)))
+    history = run.history if saved is None or saved.history is None else saved.history
+    if not history.is_whole:
+        history = _made_whole(history, run, "batch_size" in given)
+    leg, start = history.find(schedule, step)
+    if saved is not None and saved.history is not None:
+        if step >= history.step_at(schedule, saved.cursor) and leg.global_batch != schedule.global_batch:
+            raise _other_batch(f"the run went on in global batches of {leg.global_batch} rows")
+        run, _ = _run(data, saved, given | _settings_in(saved, leg, world_size))
+    return run, run.known(start)
+
+
+def _read(state: Any) -> State:
+    if not (isinstance(state, Mapping) and "version" in state):
         raise StateError("this is not a loader's state. Pass what state_dict() returned, and not a whole checkpoint.")
-    if state is not None:
-        check_version(state, VERSION)
-        if "text" in state:
-            raise StateError(
-                "the state comes from a TextStream, whose steps cannot be inspected. Pretokenize the text."
-            )
-    saved = {name: state[name] for name in _IN_STATE if state and state.get(name) is not None}
-    options = saved | {name: value for name, value in given.items() if name not in _DELIVERY and value is not None}
+    if "text" in state:
+        raise StateError("the state comes from a TextStream, whose steps cannot be inspected. Pretokenize the text.")
+    return read(state)
+
+
+def _settings_in(saved: State, leg: Leg, world_size: int) -> dict[str, Any]:
+    """If so many ranks could not share a global batch of the leg, it is shown as that of one rank."""
+    ranks = 1 if leg.global_batch % world_size else world_size
+    seq_len = (saved.max_seq_len or saved.seq_len) // leg.parts
+    return {
+        "seq_len": seq_len,
+        "batch_size": leg.global_batch // ranks,
+        "world_size": ranks,
+        "drop_last": leg.drop_last,
+    }
+
+
+def _run(data: Sources, saved: State | None, given: dict[str, Any]) -> tuple[Steps, Cursor]:
+    options = {name: value for name in _IN_STATE if (value := getattr(saved, name, None)) is not None} | given
     for name in ("seq_len", "batch_size"):
         if name not in options:
             flag = name.replace("_", "-")
             raise ArgumentTypeError(f"the rows of a step depend on the run's {name}. Pass it (--{flag}).")
-    if "rank" in options and "world_size" not in options:
-        raise ArgumentError("the rows of a rank depend on the run's world_size. Pass it (--world-size).")
-    options = known | {"world_size": 1} | options | {"rank": 0}
-    if state is None:
-        return Steps.of(data, Settings.check(options)), Cursor(0, 0)
+    options = _DEFAULTS | {"world_size": 1} | options | {"rank": 0}
+    if saved is None:
+        return Steps.of(data, Settings.check(options)), START
     errors = []
     # A state does not name the output, but refuses one that makes another number of samples.
-    for output in ("pairs", ["input_ids"]) if given.get("output") is None else (given["output"],):
+    for output in (given["output"],) if "output" in given else ("pairs", ["labels"]):
         try:
-            return Steps.of(data, Settings.check(options | {"output": output})).load(state)
+            return resumed(Steps.of(data, Settings.check(options | {"output": output})), saved, same_weights=True)
         except StateError as error:
             errors.append(error)
     raise errors[0]
 
 
-def cursor_of(steps: Steps, saved: Cursor | None, step: int | None, after: int | None, epoch: int | None) -> Cursor:
-    """Where the wanted step begins. `saved` is where the state stands, if there is one."""
-    schedule = steps.schedule
-    most = arguments.MAX_INT // 2 // schedule.global_batch
-    if step is None:
-        if saved is None or epoch is not None:
-            raise ArgumentError("name the step (--step), or pass a state (--state), from which after counts.")
-        return schedule.next_step(schedule.after(saved, arguments.integer("after", after or 0, 0, most)))
-    if after is not None:
-        raise ArgumentError("step counts from the start of the run, and after from the state. Pass only one of them.")
-    if steps.names and epoch:
-        raise ArgumentError("a mixture has no epochs. Leave epoch out.")
-    saved = saved or Cursor(0, 0)
-    if schedule.repeat:  # its steps run on across the ends of epochs
-        handed_out = saved.epoch * schedule.num_samples + saved.position if epoch is None else 0
-    else:
-        handed_out = saved.position % schedule.num_samples
-    if handed_out % schedule.global_batch:
-        raise ArgumentError(
-            f"the state does not stand at a whole number of steps of {schedule.batch_size} x {schedule.world_size} "
-            "rows, so the run had another batch size. Check batch_size and world_size, or count from the state with "
-            "after (--after)."
+def _made_whole(history: History, run: Steps, has_batch_size: bool) -> History:
+    """The steps before a state of release 0.1.0 are taken to have had the batch size that the caller names."""
+    if not has_batch_size:
+        raise ArgumentTypeError(
+            "this run began under release 0.1.0, which did not count steps. Pass the batch_size and world_size that "
+            "it had then (--batch-size, --world-size), or count from the state with after (--after)."
         )
-    epoch = arguments.integer("epoch", epoch or 0, 0, 2**31)
-    return schedule.next_step(steps.numbered(epoch, arguments.integer("step", step, 0, most)))
+    first = history.legs[0]
+    before = History((first._replace(epoch=0, position=0, global_batch=run.schedule.global_batch),))
+    count = before.step_at(run.schedule, first.start)
+    if before.find(run.schedule, count)[1] != before.legs[0].walker(run.schedule).next_step(first.start):
+        raise _other_batch(f"the state does not stand at a whole number of steps of {run.schedule.global_batch} rows")
+    return History((*before.legs, *(leg._replace(step=leg.step + count) for leg in history.legs)))
+
+
+def _other_batch(reason: str) -> ArgumentError:
+    return ArgumentError(
+        f"{reason}, so it had another batch size. Check batch_size and world_size, or count from the state with after "
+        "(--after)."
+    )
 
 
 def rows(steps: Steps, cursor: Cursor, rank: int | None) -> Iterator[Row]:
@@ -95,4 +138,4 @@ def rows(steps: Steps, cursor: Cursor, rank: int | None) -> Iterator[Row]:
             spans = []
             if sample >= 0:
                 spans = samples.spans_of(source, sample)
-            yield Row(own, number, source, sample, spans)
+            yield Row(own, number, int(steps.schedule.sources[source]), sample, spans)
