@@ -6,10 +6,12 @@ from .errors import PlastError
 from .loader import Loader
 from .prepare import pretokenize
 from .stream import TextStream
+from .tokenizer.chat import Chat
 from .tools.inspection import Inspector
 
 __version__ = "0.1.0"
 __all__ = [
+    "Chat",
     "Config",
     "Dataset",
     "Inspector",

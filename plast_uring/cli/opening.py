@@ -27,10 +27,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def add_storage_options(add: Any) -> None:
-    add("--storage-options", type=_json_object, metavar="JSON", help="for URLs, such as '{\"anon\": true}'")
+    add("--storage-options", type=json_object, metavar="JSON", help="for URLs, such as '{\"anon\": true}'")
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         if isinstance(content := json.loads(text), dict):
             return content

@@ -7,6 +7,7 @@ import json
 from ..prepare import job, options
 from ..text import corpus, plain
 from ..tokenizer import SPECIAL_TOKENS
+from ..tokenizer.chat.options import TRAIN_ON, Chat
 from . import opening
 
 
@@ -26,6 +27,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--eos", type=_marker, default="auto", metavar="TOKEN", help="a token, an id, none or auto (the default)")
     add("--bos", type=_marker, default="auto", metavar="TOKEN", help="likewise; auto follows the tokenizer")
     add("--special-tokens", choices=SPECIAL_TOKENS, default="text", help="parse gives text that spells one its id")
+    add("--chat", action="store_true", help="rows are conversations; each of the next three flags implies it")
+    add("--chat-template", metavar="FILE", help="a Jinja file or text, or a name (default: the tokenizer's own)")
+    add("--train-on", choices=TRAIN_ON, help="the tokens of a conversation that get loss (default: answers)")
+    add("--chat-variables", type=opening.json_object, metavar="JSON", help="for the template")
     add("--dtype", choices=("uint16", "uint32"), help="default: the narrowest that fits")
     add("--shard-size", default="2GiB", metavar="SIZE", help="the upper limit of a shard (default: 2GiB)")
     add("--workers", type=int, metavar="N", help="processes (default: one for each usable core)")
@@ -40,5 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    summary = job.run(args.inputs, args.out, options.check(vars(args)))
+    given = {"template": args.chat_template, "train_on": args.train_on, "variables": args.chat_variables}
+    given = {name: value for name, value in given.items() if value is not None}
+    chat = Chat(**given) if args.chat or given else None
+    summary = job.run(args.inputs, args.out, options.check(vars(args) | {"chat": chat}))
     print(json.dumps(dataclasses.asdict(summary)) if args.json else summary)

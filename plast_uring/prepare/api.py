@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from .. import arguments
 from ..dataset import Dataset, open_dataset
 from ..files.remote import StorageOptions, is_remote
+from ..tokenizer.chat import Chat
 
 
 def pretokenize(
@@ -23,6 +24,7 @@ def pretokenize(
     eos: int | str | None = "auto",
     bos: int | str | None = "auto",
     special_tokens: str = "text",
+    chat: Chat | bool | None = None,
     dtype: DTypeLike | None = None,
     shard_size: int | str = "2GiB",
     workers: int | None = None,
@@ -52,6 +54,8 @@ def pretokenize(
         eos: A token or an id; None for no marker; "auto" for the one declared beside the tokenizer.
         bos: Likewise; "auto" gives a BOS if the tokenizer adds one itself.
         special_tokens: Text that spells one stays "text". With "parse" it becomes the token's id.
+        chat: True or a `Chat`: each row is a conversation, which gets the ids of the tokenizer's chat template, and a
+            mask that keeps the loss to its answers. `text_column` then names a field with the messages.
         dtype: "uint16" or "uint32". By default the narrowest that holds the highest id.
         shard_size: The upper limit of a `.bin`. A longer document gets a shard to itself.
         workers: Processes; by default one for each usable core. The output does not depend on it.

@@ -15,6 +15,9 @@ from ..formats.native import ShardWriter, origins
 from ..text import corpus
 from ..text.base import BadRow, Piece
 from ..tokenizer import Tokenizer
+from ..tokenizer.chat import counts
+from ..tokenizer.chat.settings import ChatSettings
+from . import chat
 from .tasks import Result, Tools
 
 BAD_ROWS_SUFFIX = ".bad"  # a line of JSON for each: the piece's number in the unit, the row and the reason
@@ -33,9 +36,20 @@ class JobSettings:
     folder: str
     fingerprint: str  # of all settings that shape the output
     special_tokens: str = "text"
+    chat: ChatSettings | None = None
 
     def applied_to(self, tokenizer: Tokenizer) -> Tokenizer:
         return dataclasses.replace(tokenizer, bos=self.bos, eos=self.eos, special_tokens=self.special_tokens)
+
+    def chat_encoder(self, tools: Tools) -> Any:
+        """It takes long to make, and learns its template as it goes, so a worker keeps it."""
+        if self.chat and self.fingerprint not in tools.chat_encoders:
+            from ..tokenizer.chat.encoding import ChatEncoder
+
+            tools.chat_encoders = {
+                self.fingerprint: ChatEncoder(self.applied_to(tools.tokenizer), self.chat, self.dtype)
+            }
+        return tools.chat_encoders.get(self.fingerprint)
 
 
 @dataclass(frozen=True)
@@ -58,7 +72,9 @@ class Unit:
 
     def run(self, tools: Tools, prefix: str, report: Callable[[int], object]) -> Result:
         tokenizer = self.settings.applied_to(tools.tokenizer)
-        dtype = self.settings.dtype
+        dtype, chat_encoder = self.settings.dtype, self.settings.chat_encoder(tools)
+        chat_counts: dict[str, int] = {}
+        mask: NDArray[np.bool_] | None
         characters = empty = bad = 0
         lines = [0] * len(self.pieces)
         listed: dict[str, int] = {}
@@ -66,16 +82,20 @@ class Unit:
         with ShardWriter(self.folder, prefix, dtype, self.settings.shard_size) as writer:
             for number, piece in enumerate(self.pieces):
                 for batch in tools.cursor.read(piece):
+                    if chat_encoder:
+                        batch, (tokens, lengths, mask, _, counted) = chat.encode(chat_encoder, batch)
+                        chat_counts = counts.total([chat_counts, counted])
                     if batch.bad_rows:
                         if not self.settings.skip:
                             raise corpus.refusal(piece, batch)
                         listed[prefix + BAD_ROWS_SUFFIX] = self._list(prefix + BAD_ROWS_SUFFIX, number, batch.bad_rows)
-                    tokens, lengths = tokenizer.encode(batch.texts, corpus.name_of(piece.file), dtype)
+                    if not chat_encoder:
+                        (tokens, lengths), mask = tokenizer.encode(batch.texts, corpus.name_of(piece.file), dtype), None
                     rows.append(np.array(batch.rows, np.int64)[lengths > 0])
                     pieces.append(np.full(len(rows[-1]), number))
                     lengths = lengths[lengths > 0]
-                    writer.add(tokens, lengths)
-                    empty += len(batch.texts) - len(lengths)
+                    writer.add(tokens, lengths, mask)
+                    empty += len(batch.rows) - len(lengths)
                     bad += len(batch.bad_rows)
                     lines[number] += batch.lines
                     characters += (step := sum(map(len, batch.texts)))
@@ -84,9 +104,8 @@ class Unit:
             shards = writer.finish()
         listed[prefix + ROWS_SUFFIX] = self._note(prefix + ROWS_SUFFIX, np.concatenate(pieces), np.concatenate(rows))
         files = writer.sizes() | listed
-        return Result(
-            self.name, files, characters, shards, empty, bad, lines, tools.cursor.at_end, tools.cursor.fraction
-        )
+        place = tools.cursor.at_end, tools.cursor.fraction
+        return Result(self.name, files, characters, shards, empty, bad, lines, *place, chat_counts)
 
     def _note(self, name: str, pieces: NDArray[np.int64], rows: NDArray[np.int64]) -> int:
         path, starts = os.path.join(self.folder, name), origins.run_starts(pieces, rows)

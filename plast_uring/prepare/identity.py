@@ -13,6 +13,8 @@ from ..files import File, publish
 from ..formats.native import Manifest, manifest
 from ..text import corpus
 from ..text.base import TextFile
+from ..tokenizer.chat import counts
+from . import chat
 
 ITERABLE = {"name": None}  # among the inputs; no two are known to be the same
 _MARKERS = ("tokenizer", "dtype", "bos", "eos")
@@ -31,6 +33,8 @@ def settings(content: Manifest) -> dict[str, Any]:
 
 def difference(found: dict[str, Any], wanted: dict[str, Any], may_change: Collection[str] = ()) -> str | None:
     """How a job differs from the one that was `found`. Inputs with a name in `may_change` do not count."""
+    if change := chat.difference(found.get(chat.SETTINGS), wanted.get(chat.SETTINGS)):
+        return f"it was made {change}"
     found, wanted = _UNLESS_RECORDED | found, _UNLESS_RECORDED | wanted
     for name, value in wanted.items():
         if name != "inputs" and found.get(name) != value:
@@ -87,6 +91,8 @@ def _modified(out: Path, files: Sequence[TextFile]) -> str | None:
 
 def to_append(out: Path, base: Manifest, wanted: Manifest, files: Sequence[TextFile]) -> list[TextFile]:
     """The files that the dataset does not have yet."""
+    if change := chat.difference(base.job.get(chat.SETTINGS), wanted.job.get(chat.SETTINGS)):
+        raise ArgumentError(f"cannot append to {out}: it was made {change}. Do the same, or choose a new folder.")
     for name in _MARKERS:
         if getattr(base, name) != getattr(wanted, name):
             was = "" if name == "tokenizer" else f" ({getattr(base, name)})"
@@ -127,6 +133,8 @@ def appended(base: Manifest, added: Manifest) -> Manifest:
     old, new = (_UNLESS_RECORDED | content.job for content in (base, added))
     job = {name: value if old.get(name) == value else "mixed" for name, value in new.items()}
     job = {name: value for name, value in job.items() if (name, value) not in _UNLESS_RECORDED.items()}
+    if chat.COUNTS in job:
+        job[chat.COUNTS] = counts.total(each.job.get(chat.COUNTS, {}) for each in (base, added))
     return dataclasses.replace(
         added,
         job=job | {"inputs": _inputs(base.job) + _inputs(added.job)},

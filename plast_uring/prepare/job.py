@@ -20,8 +20,11 @@ from ..formats import native
 from ..formats.native import Manifest, manifest
 from ..formats.tables import columns
 from ..text import corpus, finding, iterable
+from ..text.base import TextBatch
 from ..tokenizer import load, tokenizer_files
-from . import identity, origins, output, report, shuffle, units
+from ..tokenizer.chat import counts
+from ..tokenizer.chat import settings as chat_settings
+from . import chat, identity, origins, output, report, shuffle, units
 from .encode import JobSettings, Unit
 from .journal import Journal
 from .options import Options, check_for_iterable
@@ -50,6 +53,7 @@ def _run(inputs: Any, out: arguments.PathLike, options: Options, url: str | None
     with contextlib.closing(job.executor):
         content = job.run()
     results = list(job.journal.finished.values())
+    chat.warn(counts.total(result.chat_counts for result in results))
     shards = content.shards if content else [shard for result in results for shard in result.shards]
     counted: Sequence[Manifest | Result] = [content] if content else results
     taken = (entry.get("column") for entry in job.wanted.job["inputs"] if not options.reading.text_column)
@@ -71,6 +75,7 @@ def _run(inputs: Any, out: arguments.PathLike, options: Options, url: str | None
         seconds=time.perf_counter() - started,
         inferred_columns=dict(collections.Counter(inferred)),
         passed_over=job.passed_over,
+        chat=content.job.get(chat.COUNTS) if content else None,
     )
 
 
@@ -81,11 +86,13 @@ class _Job:
         self._destination, self._options = destination, options
         self._out, self._work = destination.place, destination.work
         places, self._rows = iterable.separate(inputs)
+        self._from_arrow = hasattr(inputs, "features")  # as a `datasets` object has
         if self._rows is not None:
             check_for_iterable(options)
         found = finding.find(places, url or str(self._out), options.storage_options) if self._rows is None else ([], [])
         self._paths, self.passed_over = found
         self._tokenizer_files = tokenizer_files.locate(options.tokenizer)
+        self._chat: chat_settings.ChatSettings | None = None
         self._base: Manifest | None = None  # the dataset that is appended to
         self._part = options.task[0] if options.task else None
         self.already_done = False
@@ -107,6 +114,9 @@ class _Job:
         self._all_files = corpus.examine_all(self._paths, options.reading)
         self._files = self._all_files  # those that are to be tokenized
         self._tokenizer = load(self._tokenizer_files, options.bos, options.eos, options.special_tokens)
+        if options.chat:
+            column = options.reading.text_column
+            self._chat = chat_settings.resolve(options.chat, self._tokenizer_files, self._tokenizer, column)
         self._tokenizer.free_encoder()  # the workers have their own
         self._describe()
         # Overwriting does not undo what this very job has completed: as another part, or as it was killed.
@@ -129,7 +139,15 @@ class _Job:
         inputs = list(map(identity.entry, self._files)) if self._rows is None else [identity.ITERABLE]
         job = options.recorded() | {"inputs": inputs}
         markers = tokenizer.bos, tokenizer.eos
+        if self._chat:
+            job[chat.SETTINGS], markers = self._chat.record(), (None, None)  # the template writes its own
         self.wanted = Manifest(dtype.name, tokenizer.highest_id, *markers, tokenizer.record, job, 0, [])
+
+    def _keep_date(self, earlier: dict[str, Any] | None) -> None:
+        """A chat template may write the date, which must be the same in all of a dataset."""
+        if self._chat and earlier:
+            self._chat = self._chat.on_date_of(earlier.get(chat.SETTINGS))
+            self._describe()
 
     def _finished(self, anew: bool) -> Manifest | None:
         """The dataset in the folder, if nothing is left to do. Raises if it is one that the job may not touch."""
@@ -142,6 +160,7 @@ class _Job:
             return None
         try:
             found = identity.read(out)
+            self._keep_date(found.job)
             if options.append:
                 same = found.tokenizer == self.wanted.tokenizer
                 wanted = dataclasses.replace(self.wanted, dtype=options.dtype or found.dtype) if same else self.wanted
@@ -159,11 +178,12 @@ class _Job:
     def _begin(self) -> JobSettings:
         """Take over the work that an earlier run of this job has left, if there is any."""
         options, journal = self._options, self.journal
+        earlier = journal.job()
+        self._keep_date(None if self._base else earlier)
         job = identity.settings(self.wanted) | {"append": self._base and xxhash.xxh3_64_hexdigest(self._base.encode())}
         fingerprint = json.dumps(job | {"inputs": None})
         if self._rows is None:
             job["inputs"] = [identity.entry(file) | {"modified_ns": corpus.stamp(file)} for file in self._files]
-        earlier = journal.job()
         if earlier is None or earlier.get("inputs") == [identity.ITERABLE]:
             if self._part is None:
                 journal.discard()
@@ -178,7 +198,15 @@ class _Job:
             journal.begin(job)
         bos, eos, dtype = self.wanted.bos, self.wanted.eos, np.dtype(self.wanted.dtype)
         return JobSettings(
-            bos, eos, dtype, options.shard_size, options.skip, str(self._work), fingerprint, options.special_tokens
+            bos,
+            eos,
+            dtype,
+            options.shard_size,
+            options.skip,
+            str(self._work),
+            fingerprint,
+            options.special_tokens,
+            self._chat,
         )
 
     @contextlib.contextmanager
@@ -206,7 +234,7 @@ class _Job:
             first = dataclasses.replace(settings, shard_size=shuffle.held_bytes(sum(f.text_bytes for f in self._files)))
         todo = units.cut(self._files, first)
         if self._rows is not None:
-            self.runner.tokenize(units.spooled(self._rows, options.reading.text_column, first, todo))
+            self.runner.tokenize(units.spooled(self._batches(self._rows), first, todo))
         else:
             self.runner.tokenize(units.part(todo, *options.task) if options.task else todo)
         with self._destination.turn() if options.task else contextlib.nullcontext():
@@ -223,6 +251,12 @@ class _Job:
             self._install(dataclasses.replace(content, shards=origins.write(self._work, done, shuffled, seed)), done)
         return manifest.read(str(self._out))
 
+    def _batches(self, rows: Iterator[Any]) -> Iterator[TextBatch]:
+        reading = self._options.reading
+        if reading.fields:
+            return iterable.whole_row_batches(rows, reading.fields, self._from_arrow)
+        return iterable.batches(rows, reading.text_column)
+
     def _count(self, done: Sequence[tuple[Unit, Result]]) -> Manifest:
         shards = [shard for _, result in done for shard in result.shards]
         empty, bad = sum(result.empty_documents for _, result in done), sum(result.bad_rows for _, result in done)
@@ -235,7 +269,10 @@ class _Job:
                 f"there is no text in {place}{others} ({empty} empty documents, {bad} bad rows{cause}). "
                 "Check the inputs and text_column."
             )
-        return dataclasses.replace(self.wanted, shards=shards, empty_documents=empty, bad_rows=bad)
+        job = self.wanted.job
+        if self._chat:
+            job = job | {chat.COUNTS: counts.total(result.chat_counts for _, result in done)}
+        return dataclasses.replace(self.wanted, job=job, shards=shards, empty_documents=empty, bad_rows=bad)
 
     def _install(self, content: Manifest, done: Sequence[tuple[Unit, Result]]) -> None:
         base, old_report = self._base, self._out / manifest.REPORT

@@ -11,9 +11,12 @@ from ..errors import ArgumentError, ArgumentTypeError
 from ..formats.native import manifest
 from ..text import corpus, plain
 from ..tokenizer import SPECIAL_TOKENS
+from ..tokenizer.chat import Chat, conversations
+from ..tokenizer.chat import options as chat_options
 
 ON_ERROR = ("raise", "skip")
 EXECUTORS = ("local", "ray")
+_PER_INPUT = ("text_column", "fields")  # of `Reading`; what they choose is recorded elsewhere
 _MAX_PARTS = 2**20
 
 
@@ -24,6 +27,7 @@ class Options:
     eos: int | str | None
     bos: int | str | None
     special_tokens: str
+    chat: Chat | None
     dtype: str | None
     shard_size: int
     workers: int | None
@@ -38,7 +42,7 @@ class Options:
 
     def recorded(self) -> dict[str, Any]:
         """Those that shape the output, and that the manifest has no other place for."""
-        reading = {name: value for name, value in dataclasses.asdict(self.reading).items() if name != "text_column"}
+        reading = {name: value for name, value in dataclasses.asdict(self.reading).items() if name not in _PER_INPUT}
         if self.special_tokens != "text":  # so that the jobs of 0.1.0, which lack the key, are known again
             reading["special_tokens"] = self.special_tokens
         return {"shard_size": self.shard_size, "shuffle_documents": self.shuffle_documents, **reading}
@@ -48,12 +52,14 @@ def check(given: dict[str, Any]) -> Options:
     def optional(name: str, checker: Any, *limits: Any) -> Any:
         return None if given[name] is None else checker(name, given[name], *limits)
 
+    reading, chat = check_reading(given), chat_options.check("chat", given.get("chat"))
     options = Options(
         tokenizer=given["tokenizer"],
-        reading=check_reading(given),
+        reading=dataclasses.replace(reading, fields=conversations.fields(reading.text_column)) if chat else reading,
         eos=given["eos"],
         bos=given["bos"],
         special_tokens=arguments.choice("special_tokens", given["special_tokens"], SPECIAL_TOKENS),
+        chat=chat,
         dtype=optional("dtype", _dtype),
         shard_size=arguments.size("shard_size", given["shard_size"]),
         workers=optional("workers", arguments.integer, 1),

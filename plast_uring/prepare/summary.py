@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..errors import printable
+from . import chat
 
 _LISTED_FILES = 10
 
@@ -27,6 +28,7 @@ class Summary:
     seconds: float
     inferred_columns: dict[str, int]  # taken for being the only one with strings, and in how many files
     passed_over: list[str]
+    chat: dict[str, int] | None = None  # what was counted in conversations
 
     def __str__(self) -> str:
         rate = f" in {self.seconds:.1f} s, {self.new_tokens / self.seconds / 1e6:.1f} M tokens/s"
@@ -37,6 +39,7 @@ class Summary:
             f"  {self.tokens:,} {self.dtype} tokens in {self.shards:,} shard(s){'' if self.complete else ' so far'}",
             f"  {self.documents:,} document(s){source}; {self.empty_documents:,} empty left out",
         ]
+        lines += (f"  {line}" for line in (chat.summary(self.chat, self.tokens) if self.chat else ()))
         for column, count in list(self.inferred_columns.items())[:_LISTED_FILES]:
             lines.append(f"  {count:,} file(s) have no column 'text', so {column!r} was taken")
         if self.bad_rows:

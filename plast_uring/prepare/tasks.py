@@ -6,7 +6,7 @@ import os
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..errors import PlastError, WorkerError
 from ..formats.native import ShardEntry
@@ -27,6 +27,7 @@ class Result:
     lines: list[int] = field(default_factory=list)  # in each piece
     at_end: bool = True  # of the file that was read last
     fraction: float = 1  # of that file, which lies behind
+    chat_counts: dict[str, int] = field(default_factory=dict)
 
 
 class Tools:
@@ -38,6 +39,7 @@ class Tools:
         self.tokenizer = Tokenizer(definition)
         self.tokenizer.encoder()  # now, while the parent is still loading its own
         self.cursor = corpus.PieceReader()
+        self.chat_encoders: dict[str, Any] = {}  # by the job's fingerprint
 
 
 class Task(Protocol):

@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from ..text import base, corpus, iterable
-from ..text.base import Piece, TextFile
+from ..text.base import Piece, TextBatch, TextFile
 from .encode import JobSettings, Unit
 from .tasks import Result
 
@@ -91,11 +91,9 @@ def _content(file: TextFile) -> tuple[Any, ...]:
     return os.path.basename(file.path), file.size, file.sample_xxh3, corpus.stamp(file), file.format, file.column
 
 
-def spooled(
-    rows: Iterator[Any], column: str | None, settings: JobSettings, made: list[Unit | Series]
-) -> Iterator[Unit]:
+def spooled(batches: Iterator[TextBatch], settings: JobSettings, made: list[Unit | Series]) -> Iterator[Unit]:
     """The units of an iterable, which is walked as they are asked for. Each is also added to `made`."""
-    batches, total = iterable.batches(rows, column), 0
+    total = 0
     for number in itertools.count():
         name = f"rows-{os.urandom(8).hex()}-{number}"
         piece = iterable.spool(os.path.join(settings.folder, f"{name}.spool"), batches, unit_bytes(total))

@@ -21,7 +21,8 @@ MAX_LANES = 2**20
 def _settings(files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int) -> dict[str, Any]:
     settings = {"seq_len": seq_len, "seed": schedule.seed, "shuffle": schedule.shuffle}
     markers = {"bos": tokenizer.bos, "eos": tokenizer.eos, "special_tokens": tokenizer.special_tokens}
-    return {**settings, **markers, **dataclasses.asdict(files.reading)}
+    reading = {name: value for name, value in dataclasses.asdict(files.reading).items() if name != "fields"}
+    return {**settings, **markers, **reading}
 
 
 def save(files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int, progress: Progress) -> dict[str, Any]:

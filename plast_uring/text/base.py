@@ -34,6 +34,7 @@ class TextFile:
     encoding: str = "utf-8"
     column: tuple[str, ...] = ()  # the way to it, through nested fields
     dialect: tuple[str | int, ...] = ()  # what else its reader has found out
+    fields: tuple[str, ...] = ()  # where whole rows are read in place of a column: see whole_rows.py
 
 
 class Piece(NamedTuple):

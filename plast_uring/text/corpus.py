@@ -14,11 +14,13 @@ import xxhash
 from ..errors import DataError, printable, trying_to
 from ..files import File, parallel
 from ..files.remote import Object
-from . import arrow, delimited, iterable, json_array, jsonl, lines, opening, parquet, plain, tables
+from . import arrow, delimited, iterable, json_array, jsonl, lines, opening, parquet, plain, tables, whole_rows
 from .base import END, BadRow, LazyBatch, Piece, TextBatch, TextFile, whole
 
 TEXT_FORMATS = ("json", delimited.NAME, delimited.UNQUOTED, plain.NAME)  # what the user may pass
-_READERS: dict[str, Any] = {r.NAME: r for r in (jsonl, json_array, delimited, plain, parquet, arrow, tables, iterable)}
+_READERS: dict[str, Any] = {
+    r.NAME: r for r in (jsonl, json_array, delimited, plain, parquet, arrow, tables, iterable, whole_rows)
+}
 _BY_MAGIC = {b"PAR1": parquet.NAME, b"ARROW1": arrow.NAME, b"\xff\xff\xff\xff": arrow.NAME}
 _BY_SUFFIX = {
     suffix: name
@@ -51,6 +53,7 @@ class Reading:
     text_format: str | None = None
     document_per: str = "file"
     encoding: str | None = None
+    fields: tuple[str, ...] = ()  # of whole rows, which are then read in place of a column; any may be missing
 
 
 def examine_all(paths: Sequence[str], reading: Reading) -> list[TextFile]:
@@ -72,6 +75,8 @@ def examine(path: str, reading: Reading, *, sampled: bool = True) -> TextFile:
         with trying_to(f"read {path}"):
             sample = _sample(path, status.st_size) if sampled else ""
         file = TextFile(path, status.st_size, status.st_mtime_ns, sample, tables.NAME, status.st_size, seekable=False)
+        if reading.fields:
+            return whole_rows.examine(dataclasses.replace(file, fields=reading.fields))
         return tables.examine(file, shard, reading.text_column)
     with trying_to(f"read {path}"), opening.open_text(path, reading.encoding) as text:
         name = _format(path, text, reading)
@@ -90,7 +95,12 @@ def examine(path: str, reading: Reading, *, sampled: bool = True) -> TextFile:
             measured=measured,
             seekable=text.compression is None and text.encoding == "utf-8",
             encoding=text.encoding,
+            fields=reading.fields,
         )
+        if reading.fields and name == plain.NAME:
+            raise DataError(f"{path} is plain text, which has no conversations. Leave it out, or pass text_format.")
+        if reading.fields and name in whole_rows.TABLE_FORMATS:
+            return whole_rows.examine(file)
         if file.format in (delimited.NAME, plain.NAME):
             file = dataclasses.replace(file, dialect=(reading.document_per if name == plain.NAME else name,))
         examined: TextFile = _READERS[file.format].examine(file, text, reading.text_column)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from .. import charsets
 from ..errors import DataError
 from ..formats.tables import columns
-from . import base, opening
+from . import base, opening, whole_rows
 from .base import LazyBatch, Piece, RowProblem, TextFile
 
 NAME = "csv"
@@ -94,6 +94,11 @@ def examine(file: TextFile, text: opening.TextReader, column: str | None) -> Tex
     usual = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", file.path, re.IGNORECASE) else ","
     separators = "\t" if kind == UNQUOTED else usual + _SEPARATORS
     samples = {separator: _sample(head, _Dialect(kind, separator)) for separator in separators}
+    if file.fields:  # the first that is there tells the header
+        present = (
+            name for name in file.fields if any(_named_header(rows, name) is not None for rows in samples.values())
+        )
+        column = next(present, file.fields[0])
     named = {s: n for s, rows in samples.items() if (n := _named_header(rows, column or columns.TEXT)) is not None}
     if any(_is_whole_table(rows) for s, rows in samples.items() if s not in named):
         # A name that stands alone below the first row is then a line of a quoted text.
@@ -121,6 +126,9 @@ def examine(file: TextFile, text: opening.TextReader, column: str | None) -> Tex
         hint = "" if plausible else " If its first row is data, add a header, or pass text_format='text'."
         raise DataError(f"{error}{hint}") from None
     dialect = _Dialect(kind, separator, spaced, header + 1, len(names), names.index(name))
+    if file.fields:  # now one for each cell
+        fields = tuple(name if name in file.fields else "" for name in map(str.strip, names))
+        return dataclasses.replace(file, dialect=dialect, fields=fields)
     return dataclasses.replace(file, column=(name.strip(),), dialect=dialect)
 
 
@@ -172,7 +180,7 @@ def _documents(file: TextFile, text: opening.TextReader) -> Iterator[base.Row]:
                 if row is None:
                     return
                 if number > dialect.header and any(map(str.strip, row)):
-                    yield first, _text(row, dialect, file.encoding)
+                    yield first, _text(row, dialect, file)
             except csv.Error as error:
                 if "field limit" in str(error):
                     raise too_long() from None
@@ -188,11 +196,15 @@ def _documents(file: TextFile, text: opening.TextReader) -> Iterator[base.Row]:
             wrapper.detach()
 
 
-def _text(row: list[str], dialect: _Dialect, encoding: str) -> str:
+def _text(row: list[str], dialect: _Dialect, file: TextFile) -> str:
     if len(row) != dialect.width:
         remedy = f"Put quotes around text that has {dialect.separator!r} or a line break in it"
         raise RowProblem(f"it has {len(row)} field(s), and the header has {dialect.width}", remedy)
-    return base.checked(row[dialect.text_index], encoding)
+    if file.fields:
+        return whole_rows.dump(
+            {name: cell for name, cell in zip(file.fields, row, strict=True) if name and cell}, file.fields
+        )
+    return base.checked(row[dialect.text_index], file.encoding)
 
 
 def _broken_quotes(error: csv.Error, last_line: int, dialect: _Dialect) -> RowProblem:

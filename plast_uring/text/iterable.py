@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, trying_to
 from ..files import remote
-from . import base, dict_rows, opening
+from . import base, dict_rows, opening, whole_rows
 from .base import BadRow, LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "iterable"
@@ -63,6 +63,16 @@ def batches(rows: Iterator[Any], wanted: str | None) -> Iterator[TextBatch]:
     column = dict_rows.text_column(PLACE, sample(), wanted)
     documents = itertools.starmap(document, enumerate(itertools.chain(sampled, rows), 1))
     return (lazy.parse() for lazy in base.gather(documents, lambda: 0))
+
+
+def whole_row_batches(rows: Iterator[Any], fields: tuple[str, ...], from_arrow: bool) -> Iterator[TextBatch]:
+    def document(number: int, row: Any) -> base.Row:
+        try:
+            return number, whole_rows.dump(row, fields, from_arrow)
+        except RowProblem as problem:
+            return problem.at(number)
+
+    return (lazy.parse() for lazy in base.gather(itertools.starmap(document, enumerate(rows, 1)), lambda: 0))
 
 
 def spool(path: str, parts: Iterable[TextBatch], limit: int) -> Piece | None:

@@ -12,7 +12,7 @@ from typing import Any
 from .. import charsets
 from ..errors import DataError
 from ..formats.tables import columns
-from . import base, dict_rows, opening
+from . import base, dict_rows, opening, whole_rows
 from .base import BATCH_BYTES, LazyBatch, Piece, RowProblem, TextFile
 
 NAME = "json"
@@ -23,6 +23,8 @@ _LOOKAHEAD = 16  # longer than any literal or escape, which the buffer's end cou
 
 
 def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
+    if file.fields:
+        return file
     if text.head().startswith("{"):  # a lone object is often a folder's metadata, so not just any string will do
         column = column or columns.TEXT
     return dataclasses.replace(file, column=dict_rows.text_column(file.path, _Items(file.path, text), column))
@@ -33,6 +35,8 @@ def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
 
     def document(number: int, item: Any) -> base.Row:
         try:
+            if file.fields:
+                return number, whole_rows.dump(item, file.fields)
             if isinstance(item, str):
                 return number, base.checked(item, file.encoding)
             return number, dict_rows.text_of(item, file.column, file.encoding)
@@ -40,17 +44,18 @@ def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
             return problem.at(number)
 
     with opening.open_text(file.path, file.encoding) as text:
-        yield from base.gather((document(*item) for item in enumerate(_Items(file.path, text), 1)), text.fraction)
+        items = _Items(file.path, text, int if file.fields else float)
+        yield from base.gather((document(*item) for item in enumerate(items, 1)), text.fraction)
 
 
 class _Items:
     """Parses one item at a time. Broken syntax always ends the job, since the next item cannot be found after it."""
 
-    def __init__(self, path: str, text: opening.TextReader) -> None:
+    def __init__(self, path: str, text: opening.TextReader, parse_int: type = float) -> None:
         self._path = path
         self._reader = text.reader
         self._decode = charsets.UTF8.incrementaldecoder("surrogateescape").decode
-        self._parse = json.JSONDecoder(parse_int=float).raw_decode
+        self._parse = json.JSONDecoder(parse_int=parse_int).raw_decode
         self._buffer = ""
         self._at = 0
         self._lines_dropped = 0
@@ -101,6 +106,8 @@ class _Items:
                 if not more or (error.pos <= sure_up_to and not error.msg.startswith("Unterminated")):
                     self._at = error.pos
                     raise self._broken(error.msg.removesuffix(" at").removesuffix(" starting")) from None
+            except ValueError as error:  # an integer with thousands of digits
+                raise self._broken(str(error)) from None
             except RecursionError:
                 raise self._broken("it is nested too deeply") from None
             if sure_up_to - self._at > base.MAX_DOCUMENT_BYTES:

@@ -18,6 +18,9 @@ pieces = lines.pieces
 
 
 def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
+    if file.fields:
+        return file
+
     def rows() -> Iterator[Any]:
         for line in itertools.takewhile(bool, filled_lines(text)):
             try:
@@ -39,7 +42,7 @@ def filled_lines(text: opening.TextReader) -> Iterator[str]:
 
 
 def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
-    return lines.lazy_batches(piece, _parse)
+    return lines.lazy_batches(piece, _whole_rows if piece.file.fields else _parse)
 
 
 def _parse(file: TextFile, data: bytes, first: int) -> TextBatch:
@@ -58,6 +61,19 @@ def _parse(file: TextFile, data: bytes, first: int) -> TextBatch:
         try:
             if (decoded := base.decoded(line.removesuffix(b"\n"), file.encoding)).strip(base.BLANK):
                 batch.texts.append(dict_rows.text_of(row_of(decoded), file.column))
+                batch.rows.append(number)
+        except RowProblem as problem:
+            batch.bad_rows.append(problem.at(number))
+    return batch
+
+
+def _whole_rows(file: TextFile, data: bytes, first: int) -> TextBatch:
+    """A line is a row's JSON already."""
+    batch = TextBatch([], [], [])
+    for number, line in enumerate(io.BytesIO(data), first):
+        try:
+            if (decoded := base.decoded(line.removesuffix(b"\n"), file.encoding)).strip(base.BLANK):
+                batch.texts.append(decoded)
                 batch.rows.append(number)
         except RowProblem as problem:
             batch.bad_rows.append(problem.at(number))

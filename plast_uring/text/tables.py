@@ -41,12 +41,16 @@ def pieces(file: TextFile, piece_bytes: int) -> list[Piece]:
     return [Piece(file, start, start, stop, file.text_bytes // count) for start, stop in itertools.pairwise(cuts)]
 
 
-def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
-    file = piece.file
+def table_of(file: TextFile) -> Table:
     table = table_at(file.path)
     if table is None or table.file.path != file.path or table.file.status.st_mtime_ns != file.modified_ns:
         raise DataError(f"{file.path} changed while it was read. Run the job again once its folder stays as it is.")
-    for texts in table.texts(file.column, piece.entry, piece.stop):
+    return table
+
+
+def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
+    file = piece.file
+    for texts in table_of(file).texts(file.column, piece.entry, piece.stop):
         for row, _, parse in cut(file, texts):
             yield LazyBatch(row, row / int(file.dialect[0]), parse)
 

@@ -89,6 +89,10 @@ class Tokenizer:
             for known, run in itertools.groupby(ids, self._ids.__contains__)
         )
 
+    def spelling(self, token: int) -> str:
+        """As the vocabulary has it, where `decode` may change it."""
+        return next((spelling for spelling, i in self.encoder().vocabulary().items() if i == token), "")
+
     @functools.cached_property
     def _ids(self) -> frozenset[int]:
         return frozenset(self.encoder().vocabulary().values())

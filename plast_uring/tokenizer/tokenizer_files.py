@@ -1,5 +1,6 @@
 """From the `tokenizer` argument to a `tokenizer.json`, and to the EOS that is declared beside it."""
 
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -24,6 +25,8 @@ class TokenizerFiles:
     name: str  # for messages
     definition: bytes | None  # the content of tokenizer.json; None for the built-in tokenizer
     declared_eos: Callable[[], Any]  # a token, an id, a list of ids, or None; it may need the network
+    beside: Callable[[str], str | None] = lambda file: None  # the path of another file of the model, if it has that
+    wrapper: Any = None  # the object from transformers, which has what those files would
 
 
 def locate(tokenizer: Any) -> TokenizerFiles:
@@ -40,13 +43,14 @@ def locate(tokenizer: Any) -> TokenizerFiles:
                 f"the tokenizer {name!r} is neither a local path nor a model with a tokenizer.json on the Hugging Face "
                 "Hub or in its cache. Check the name, or pass the path of a tokenizer.json."
             )
-        return TokenizerFiles(name, _read(path), lambda: _declared_eos(lambda file: _from_hub(name, file)))
+        on_hub = functools.cache(functools.partial(_from_hub, name))
+        return TokenizerFiles(name, read_file(path), lambda: _declared_eos(on_hub), on_hub)
     path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
 
     def beside(file: str) -> str | None:
         return other if os.path.exists(other := os.path.join(os.path.dirname(path), file)) else None
 
-    return TokenizerFiles(path, _read(path), lambda: _declared_eos(beside))
+    return TokenizerFiles(path, read_file(path), lambda: _declared_eos(beside), beside)
 
 
 def _from_object(tokenizer: Any) -> TokenizerFiles:
@@ -61,16 +65,24 @@ def _from_object(tokenizer: Any) -> TokenizerFiles:
             "tokenizer must be a Hub name, a tokenizer.json or its folder, 'bytes', a tokenizers.Tokenizer or a fast "
             f"tokenizer from transformers, not {type(tokenizer).__name__}"
         )
-    return TokenizerFiles(f"the {type(tokenizer).__name__}", definition, lambda: getattr(tokenizer, "eos_token", None))
+    name = f"the {type(tokenizer).__name__}"
+    return TokenizerFiles(name, definition, lambda: getattr(tokenizer, "eos_token", None), wrapper=tokenizer)
 
 
-def _read(path: str) -> bytes:
+def read_file(path: str) -> bytes:
     with trying_to(f"read {path}"), open(path, "rb") as file:
         content = file.read()
     try:
         return charsets.decode(content).encode()
     except UnicodeError as error:
         raise DataError(f"{path} is not JSON text ({error}). Fetch it again, or pass a tokenizer.json.") from None
+
+
+def read_object(path: str, remedy: str = "Mend it, or fetch it again") -> dict[str, Any]:
+    try:
+        return {**json.loads(read_file(path))}
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{path} is not a JSON object ({error}). {remedy}.") from None
 
 
 def _from_hub(repo: str, file: str) -> str | None:
@@ -98,10 +110,7 @@ def _declared_eos(find: Callable[[str], str | None]) -> Any:
     for file, key in _EOS_KEYS:
         if (path := find(file)) is None:
             continue
-        try:
-            value = json.loads(_read(path)).get(key)
-        except (ValueError, AttributeError) as error:
-            raise DataError(f"{path} is not a JSON object ({error}). Mend it, or pass eos.") from None
+        value = read_object(path, "Mend it, or pass eos").get(key)
         if isinstance(value, list) and len(value) > 1:
             raise ArgumentError(f"{path} declares several EOS ids, {value}. Pass the one that ends a document as eos.")
         if isinstance(value, list):

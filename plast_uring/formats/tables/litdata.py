@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from .arrow import ArrowTable
 from .cells import MAX_FILE_BYTES, Cells, item_offsets, items_of, one_type, outline, unpack
 from .columns import Column, Holds, Way
 from .parquet import ParquetTable
-from .table import ALL, BATCH_ROWS, Table, Texts, TokenRows, decoding
+from .table import ALL, BATCH_ROWS, LazyRows, Table, Texts, TokenRows, decoding
 
 NAME = "litdata"
 RANK = 0
@@ -136,11 +136,25 @@ class ChunkTable(Table):
                 yield from self._cells(part, way[0]).as_texts(start)
                 start += len(part.starts)
 
+    def rows(self, names: Sequence[str], start: int) -> Iterator[LazyRows]:
+        with decoding(self.file.path):
+            if inner := self._embedded():
+                yield from inner.rows(names, start)
+                return
+            for items, _ in self._items(0, ALL):
+                yield from self._lazily(len(items.starts), functools.partial(self._values, items, names))
+
     def _row(self, number: int) -> dict[str, Any]:
         if inner := self._embedded():
             return inner.row(number)
         ((item, _),) = self._items(number, number + 1)
-        return {name: _value(self._cells(item, name), kind) for name, kind in self.settings["leaves"].items()}
+        return self._values(item, self.settings["leaves"], 0, 1)[0]
+
+    def _values(self, items: Cells, names: Iterable[str], start: int, stop: int) -> list[dict[str, Any]]:
+        part, kinds = items.only(slice(start, stop)), self.settings["leaves"]
+        columns = {name: self._cells(part, name) for name in names}
+        rows = range(stop - start)
+        return [{name: _value(cells.only([row]), kinds[name]) for name, cells in columns.items()} for row in rows]
 
     def _tokens(self, column: str, dtype: np.dtype[Any] | None, start: int, stop: int) -> Iterator[TokenRows]:
         serializer = self.settings["leaves"][column]

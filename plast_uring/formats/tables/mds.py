@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from ...files.finder import indexes
 from ..layout import Request
 from .cells import MAX_FILE_BYTES, Cells, items_of, one_type, outline, require, unpack
 from .columns import Column, Holds, Way
-from .table import Table, Texts, TokenRows, decoding
+from .table import LazyRows, Table, Texts, TokenRows, decoding
 
 NAME = "mds"
 RANK = 0
@@ -108,9 +108,18 @@ class MdsTable(Table):
         with decoding(self.file.path):
             yield from self._cells(self._samples().only(slice(start, stop)), way[0]).as_texts(start)
 
+    def rows(self, names: Sequence[str], start: int) -> Iterator[LazyRows]:
+        with decoding(self.file.path):
+            samples = self._samples()
+        return self._lazily(self.count(), lambda *bounds: self._values(samples.only(slice(*bounds)), names))
+
     def _row(self, number: int) -> dict[str, Any]:
-        sample = self._samples().only([number])
-        return {name: _value(self._cells(sample, name), column.type) for name, column in self.columns().items()}
+        return self._values(self._samples().only([number]), self.columns())[0]
+
+    def _values(self, samples: Cells, names: Iterable[str]) -> list[dict[str, Any]]:
+        columns = [(name, self._cells(samples, name), self.columns()[name].type) for name in names]
+        rows = range(len(samples.starts))
+        return [{name: _value(cells.only([row]), kind) for name, cells, kind in columns} for row in rows]
 
     def _samples(self) -> Cells:
         entry = self.settings

@@ -11,7 +11,7 @@ from ...files.finder import indexes
 from ..layout import Request
 from .columns import Way
 from .record_batches import RecordBatchTable, Records, array_at, texts_in, trimmed
-from .table import BATCH_ROWS, Table, Texts, decoding
+from .table import BATCH_ROWS, Section, Table, Texts, decoding
 
 NAME = "parquet"
 RANK = 2
@@ -59,6 +59,10 @@ class ParquetTable(RecordBatchTable):
         with decoding(self.file.path, MemoryError), self._open() as reader:
             leaf = [column.path for column in reader.schema].index(".".join(way))
             return list(_groups(reader.metadata, leaf))
+
+    def sections(self) -> list[Section]:
+        footer = self.with_footer().footer
+        return [Section(g.first_row, g.rows, footer.row_group(g.number).total_byte_size) for g in _groups(footer)]
 
     def batches(self, column: str | None, start: int, stop: int) -> Iterator[Records]:
         columns, end = None if column is None else [column], 0

@@ -1,7 +1,8 @@
 """The part of a table that is the same for all formats that a library reads into Arrow's record batches."""
 
 import abc
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...errors import DataError
 from .columns import Column, Holds, Way
-from .table import ALL, BATCH_ROWS, Table, Texts, TokenRows, decoding
+from .table import ALL, BATCH_ROWS, LazyRows, Table, Texts, TokenRows, decoding
 
 _LISTS = ("list", "large_list", "fixed_size_list", "list_view", "large_list_view")
 _HOLDS: dict[str, Holds] = {
@@ -55,6 +56,12 @@ class RecordBatchTable(Table):
                 yield from texts_in(text_array(batch.rows, way), start, BATCH_ROWS)
                 start += batch.rows.num_rows
 
+    def rows(self, names: Sequence[str], start: int) -> Iterator[LazyRows]:
+        with decoding(self.file.path, MemoryError):
+            for batch in self.batches(None, start, ALL):
+                (rows := batch.rows.select(names)).validate(full=True)
+                yield from self._lazily(rows.num_rows, functools.partial(_as_dicts, rows))
+
     def check(self, columns: list[Column]) -> None:
         with decoding(self.file.path):
             for batch in self.batches(None, 0, ALL) if columns else ():
@@ -87,6 +94,10 @@ class RecordBatchTable(Table):
             base = tokens.ctypes.data - batch.mapping.ctypes.data
         offsets = (np.cumsum(lengths) - lengths) * tokens.itemsize
         return TokenRows(tokens.view(np.uint8), offsets, lengths, tokens.dtype, base, batch.entry)
+
+
+def _as_dicts(rows: Any, start: int, stop: int) -> list[dict[str, Any]]:
+    return list(rows[start:stop].to_pylist())
 
 
 def numbers(array: Any) -> NDArray[Any]:

@@ -3,7 +3,9 @@
 import abc
 import collections
 import contextlib
-from collections.abc import Container, Iterator, Mapping
+import functools
+import itertools
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +51,17 @@ class Texts(NamedTuple):
     nulls: Container[int] = ()  # counted from the first row
 
 
+class Section(NamedTuple):
+    """Rows at whose first one reading can begin."""
+
+    first_row: int
+    rows: int
+    size: int  # about how many bytes they have, unpacked
+
+
+LazyRows = tuple[int, Callable[[], list[dict[str, Any]]]]  # how many there are, and what decodes them
+
+
 @dataclass(frozen=True)
 class Table(abc.ABC):
     """One file. It holds nothing open, so it may be shared by threads and pickled."""
@@ -73,12 +86,19 @@ class Table(abc.ABC):
         """Any rows of a column of text."""
 
     @abc.abstractmethod
+    def rows(self, names: Sequence[str], start: int) -> Iterator[LazyRows]:
+        """These columns as plain values, from the start of a section on. The parts do not depend on which."""
+
+    @abc.abstractmethod
     def _row(self, number: int) -> dict[str, Any]: ...
 
     @property
     def hashes(self) -> Mapping[str, str]:
         """Stored checksums of the whole file, in hex, by algorithm."""
         return {}
+
+    def sections(self) -> list[Section]:
+        return [Section(0, self.count(), self.file.size)]
 
     def outlined(self) -> "Table | None":
         """If the file's head alone tells where the tokens lie: a table that reads only that, and has zeros for them."""
@@ -97,6 +117,16 @@ class Table(abc.ABC):
             raise RangeError(f"{self.file.path} has no row {number}")
         with decoding(self.file.path):
             return self._row(number)
+
+    def _lazily(self, count: int, decode: Callable[[int, int], list[dict[str, Any]]]) -> Iterator[LazyRows]:
+        """For `rows`: so many of them in parts. `decode` gets a part's bounds."""
+
+        def part(start: int, stop: int) -> list[dict[str, Any]]:
+            with decoding(self.file.path, MemoryError):
+                return decode(start, stop)
+
+        for start, stop in itertools.pairwise([*range(0, count, BATCH_ROWS), count]):
+            yield stop - start, functools.partial(part, start, stop)
 
     def check(self, columns: list[Column]) -> None:
         """Read these columns, as far as that would show damage."""

@@ -1,0 +1,98 @@
+"""Markers: the tokens that give a conversation its structure, such as `<|im_end|>`.
+
+Only the template may write them. Where a message spells one, the spelling is hidden while the template runs, and
+comes back as plain text for a copy of the tokenizer that knows its markers by private names.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from ..encoders import BYTES_EOS
+
+# Digits outlive `tojson`, `trim` and `upper`. The number of the marker follows.
+_HIDDEN = "80417352996104738265"
+_HIDDEN_MARKER = re.compile(_HIDDEN + r"([0-9]{10})")
+
+
+def any_of(spellings: Iterable[str]) -> str:
+    """A pattern that prefers the longest. It is a tree, since a tokenizer may have thousands that begin alike."""
+    branches, ends_here = [], False
+    for first, group in itertools.groupby(sorted(spellings), lambda spelling: spelling[:1]):
+        if first:
+            branches.append(re.escape(first) + any_of(spelling[1:] for spelling in group))
+        else:
+            ends_here = True
+    if not branches:
+        return "" if ends_here else "(?!)"
+    return branches[0] if len(branches) == 1 and not ends_here else f"(?:{'|'.join(branches)}){'?' * ends_here}"
+
+
+def _bytes_definition(vocabulary: dict[str, int]) -> bytes:
+    """The `bytes` tokenizer as a `tokenizer.json`."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    eos = {"id": vocabulary[BYTES_EOS], "content": BYTES_EOS, "special": True, **flags}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    return orjson.dumps({"version": "1.0", "added_tokens": [eos], "model": model})
+
+
+class Markers:
+    """The special tokens, and those other added tokens that the template spells, such as `<think>`."""
+
+    def __init__(self, definition: bytes | None, vocabulary: dict[str, int], template_text: str) -> None:
+        self._definition, self._vocabulary = definition or _bytes_definition(vocabulary), vocabulary
+        content = orjson.loads(self._definition)
+        added = [token for token in content.get("added_tokens") or () if token["content"].strip()]
+        self._special = {token["content"] for token in added if token["special"]}
+        spelled = {token["content"] for token in added if token["content"] in template_text}
+        self.ids = {spelling: vocabulary[spelling] for spelling in self._special | spelled}
+        self._spellings = {number: spelling for spelling, number in self.ids.items()}
+        self.pattern = re.compile(any_of(self.ids))
+        model = content["model"]
+        self.unknown: int | None = vocabulary.get(model.get("unk_token"), model.get("unk_id"))  # any text may give it
+
+    def hide(self, value: Any, *, special_only: bool = False) -> Any:
+        """In all strings of a JSON value. It is returned itself, and not a copy, if it spells no marker."""
+        if isinstance(value, str):
+            if not self.pattern.search(value):
+                return value
+            hidden = self.pattern.sub(lambda found: self._hidden(found[0], special_only), value)
+            return value if hidden == value else hidden
+        if isinstance(value, dict):
+            copy: Any = {self.hide(key): self.hide(item, special_only=special_only) for key, item in value.items()}
+        elif isinstance(value, list):
+            copy = [self.hide(item, special_only=special_only) for item in value]
+        else:
+            return value
+        return value if copy == value else copy
+
+    def _hidden(self, spelling: str, special_only: bool) -> str:
+        return spelling if special_only and spelling not in self._special else f"{_HIDDEN}{self.ids[spelling]:010}"
+
+    def privately(self, text: str) -> str:
+        """The text for the private tokenizer: real markers under their private names, and hidden ones spelled out."""
+        renamed = self.pattern.sub(lambda found: self._private(found[0]), text)
+        return _HIDDEN_MARKER.sub(lambda found: self._spellings.get(int(found[1]), found[0]), renamed)
+
+    def _private(self, spelling: str) -> str:
+        return f"<{self.ids[spelling]}:{_HIDDEN}>"
+
+    def private_definition(self) -> bytes:
+        content = orjson.loads(self._definition)
+        for token in content["added_tokens"]:
+            if token["content"] in self.ids:
+                token["content"] = self._private(token["content"])
+        # The library numbers added tokens by itself, in this order and after the model's own.
+        return orjson.dumps(content | {"post_processor": None})
+
+    def real_ids(self, private_vocabulary: dict[str, int]) -> NDArray[np.int64]:
+        """For each id of the private tokenizer, the real one."""
+        real = self._vocabulary | {self._private(spelling): number for spelling, number in self.ids.items()}
+        table = np.arange(max(private_vocabulary.values()) + 1)
+        table[list(private_vocabulary.values())] = [real[spelling] for spelling in private_vocabulary]
+        return table
