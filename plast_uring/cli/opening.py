@@ -10,7 +10,7 @@ from typing import Any
 from ..dataset import is_recipe, recipe
 from ..errors import ArgumentError, printable
 
-_NAMES = ("format", "dtype", "column", "split", "eos", "storage_options")
+_NAMES = ("format", "dtype", "column", "split", "eos", "bos", "storage_options")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--column", metavar="NAME", help="the column with the tokens, if several could hold them")
     add("--split", metavar="NAME", help="such as train, for a folder that has several")
     add("--eos", type=int, metavar="ID", help="the id that ends a document, where the format does not record it")
+    add("--bos", type=int, metavar="ID", help="in its place, the id that begins a document")
     add(
         "--tokenizer", metavar="NAME", help="a Hub name, a tokenizer.json or its folder, or bytes; ours bring their own"
     )

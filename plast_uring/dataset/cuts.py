@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
 from .. import arguments
 from ..errors import ArgumentError
 from . import drawing
+from .documents import are_known, ends_within
 from .selection import Selection
 from .source import Source
 
@@ -63,16 +62,16 @@ def _consecutive(source: Source, fractions: Sequence[Any], total: float) -> list
 
 def _cut(source: Source, token: int) -> tuple[int, int]:
     """The tokens and the documents before the end of a document that lies at or near a token."""
-    count, total, eos = source.num_documents, source.num_tokens, source.layout.eos
+    count, total = source.num_documents, source.num_tokens
     if count is not None:
         document = min(bisect.bisect_left(range(count), token, key=lambda i: source.span(i)[1]), count - 1)
         start, stop = source.span(document)
         # The nearer end, unless only the other one leaves tokens on both sides.
         before = start > 0 and (stop == total or token - start < stop - token)
         return (start, document) if before else (stop, document + 1)
-    if eos is None:
+    if not are_known(source):
         return token, 0
     for start in range(max(0, token - 1), total, _WINDOW):
-        if len(found := np.flatnonzero(source.read_stored(start, min(start + _WINDOW, total)) == eos)):
-            return start + int(found[0]) + 1, 0
+        if len(found := ends_within(source, start, start + _WINDOW)):
+            return int(found[0]), 0
     return total, 0

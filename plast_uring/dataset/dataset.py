@@ -105,6 +105,7 @@ def open_dataset(
     column: str | None = None,
     split: str | None = None,
     eos: int | None = None,
+    bos: int | None = None,
     config: Config | arguments.PathLike | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Dataset:
@@ -117,6 +118,7 @@ def open_dataset(
         column: The column with the tokens, where several could hold them.
         split: Such as "train" or "val", for a folder that has several.
         eos: The id that ends a document, for formats that do not record it.
+        bos: In its place, the id that begins a document, as in llm.c's shards.
         config: A `Config` or the path of a TOML file, for the cache and for requests.
         storage_options: For a URL: fsspec's options, such as credentials, or an fsspec filesystem.
     """
@@ -124,11 +126,14 @@ def open_dataset(
         raise ArgumentError(f"{source} would be the file of a mixture, not a dataset. Pass it to Mixture.from_file.")
     options = {"format": format, "dtype": dtype, "column": column, "split": split, "storage_options": storage_options}
     layout = formats.describe(source, resolve(config, None), **options)
-    if eos is not None:
-        eos = arguments.integer("eos", eos, 0, layout.highest_id or int(np.iinfo(layout.dtype).max))
-        if layout.eos not in (None, eos):
-            raise ArgumentError(f"eos is {eos}, but the manifest says {layout.eos}. Leave eos out.")
-        layout = dataclasses.replace(layout, eos=eos)
+    markers: dict[str, Any] = {name: value for name, value in (("eos", eos), ("bos", bos)) if value is not None}
+    for name, value in markers.items():
+        markers[name] = arguments.integer(name, value, 0, layout.highest_id or int(np.iinfo(layout.dtype).max))
+        if (recorded := getattr(layout, name)) not in (None, value):
+            raise ArgumentError(f"{name} is {value}, but the manifest says {recorded}. Leave {name} out.")
+    if eos is not None and eos == bos and (layout.shards.documents < 0).any():
+        raise ArgumentError(f"eos and bos are both {eos}. Pass eos if it follows each document, or bos if it leads.")
+    layout = dataclasses.replace(layout, **markers)
     dataset = Dataset(Source(layout))
     if not dataset.num_tokens:
         raise DataError(f"the dataset at {layout.shards[0].path} holds no tokens. Check the path, or write it again.")

@@ -1,4 +1,4 @@
-"""Where a dataset's documents end: from its index, or after a separator if it has none."""
+"""Where a dataset's documents end: from its index, or by a separator if it has none."""
 
 from collections.abc import Iterator
 
@@ -11,19 +11,29 @@ from ..formats import Boundaries, Shard
 from .source import Source
 
 BY_INDEX = -1
+BEGINS = 2**62  # added to a separator that comes before its document
 _WINDOW = 2**18  # entries or tokens that a scan holds at a time
 
 
 def separator(source: Source) -> int:
-    """The id after which documents end, or BY_INDEX."""
+    """The id after which documents end, BEGINS plus the id with which they begin, or BY_INDEX."""
     if source.num_documents is not None:
         return BY_INDEX
-    if source.layout.eos is None:
-        raise ArgumentError(
-            f"{source} does not record where documents end, which packing, masking and the boundary fields need. "
-            "Pass eos=, the id that ends a document, to open_dataset."
-        )
-    return source.layout.eos
+    if source.layout.eos is not None:
+        return source.layout.eos
+    if source.layout.bos is not None:
+        return BEGINS + source.layout.bos
+    raise ArgumentError(
+        f"{source} does not record where documents end, which packing, masking and the boundary fields need. "
+        "Pass eos=, the id that ends a document, to open_dataset; or bos= if an id begins each."
+    )
+
+
+def ends_within(source: Source, start: int, stop: int) -> NDArray[np.int64]:
+    """Without an index: the ends of documents whose last token lies in this range."""
+    begins, marker = divmod(separator(source), BEGINS)
+    tokens = source.read_stored(min(start + begins, source.num_tokens), min(stop + begins, source.num_tokens))
+    return np.flatnonzero(tokens == marker) + (start + 1)
 
 
 def boundaries(shard: Shard) -> Boundaries:
@@ -51,19 +61,19 @@ def identity(source: Source) -> str:
 
 def ends(source: Source) -> Iterator[NDArray[np.int64]]:
     """The ends of all documents, in parts of bounded size. They never fall, but may repeat or be 0."""
-    eos, total = separator(source), source.num_tokens
-    if eos == BY_INDEX:
+    total = source.num_tokens
+    if separator(source) == BY_INDEX:
         for number in np.flatnonzero(np.diff(source.tokens.count_before(source.shard_starts))).tolist():
             for part in _ends_in(source.layout.shards[number]):
                 yield source.tokens.count_before(part + source.shard_starts[number])
     else:
         for start in range(0, total, _WINDOW):
-            yield np.flatnonzero(source.read_stored(start, min(start + _WINDOW, total)) == eos) + (start + 1)
+            yield ends_within(source, start, start + _WINDOW)
     yield np.array([total], np.int64)
 
 
 def are_known(source: Source) -> bool:
-    return source.num_documents is not None or source.layout.eos is not None
+    return source.num_documents is not None or (source.layout.eos, source.layout.bos) != (None, None)
 
 
 def lengths(source: Source) -> Iterator[NDArray[np.int64]]:

@@ -73,15 +73,17 @@ class _Items:
 
     def start(self, item: int) -> int:
         """Its first token."""
-        source, eos = self._source, self._source.layout.eos
+        source = self._source
         if item in (0, self.count):
             return item and source.num_tokens
         if source.num_documents is not None:
             return source.span(item)[0]
-        for start in () if eos is None else range(item - 1, self.count, _SCAN_TOKENS):
-            if len(found := np.flatnonzero(source.read_stored(start, min(start + _SCAN_TOKENS, self.count)) == eos)):
-                return start + int(found[0]) + 1
-        return item if eos is None else self.count
+        if not documents.are_known(source):
+            return item
+        for start in range(item - 1, self.count, _SCAN_TOKENS):
+            if len(found := documents.ends_within(source, start, start + _SCAN_TOKENS)):
+                return int(found[0])
+        return self.count
 
     def shard_edges(self) -> list[tuple[int, int]]:
         """Each shard's first item and first token, and then the ends."""

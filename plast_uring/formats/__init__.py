@@ -9,11 +9,13 @@ A format is a module in this package, and is found without being listed anywhere
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import importlib
 import os
 import pkgutil
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -21,10 +23,10 @@ from numpy.typing import DTypeLike
 
 from .. import arguments
 from ..config import Config
-from ..errors import ArgumentError
-from ..files import Folder, finder, remote
+from ..errors import ArgumentError, DataError, PlastError
+from ..files import File, Folder, finder, remote, signatures
 from ..files.cache import Cache
-from .layout import Boundaries, Layout, Request, Shard, Shards
+from .layout import Boundaries, Layout, Request, Shard, Shards, made
 from .native import manifest
 from .tables import token_layout
 from .tables.table import Table
@@ -48,12 +50,10 @@ def _short_name(info: pkgutil.ModuleInfo) -> str:
 def describe(source: Any, config: Config, **options: Any) -> Layout:
     layouts = []
     for module, request in identify(source, config, **options):
-        if hasattr(module, "tables"):
-            layout = token_layout.describe(module.NAME, module.tables(request), request)
-        elif request.column is not None:
-            raise ArgumentError(f"{request.place} is in the {module.NAME} format, without columns. Leave column out.")
-        else:
-            layout = module.describe(request)
+        try:
+            layout = _described(module, request)
+        except DataError as error:
+            raise _blamed_on_pointer(error, request) or error from None
         if request.dtype is not None and request.dtype != layout.dtype:
             raise ArgumentError(f"{request.place} holds {layout.dtype} tokens, not {request.dtype}. Leave dtype out.")
         layouts.append((request.place, dataclasses.replace(layout, cache=request.cache)))
@@ -63,6 +63,25 @@ def describe(source: Any, config: Config, **options: Any) -> Layout:
             if times > 1:
                 raise ArgumentError(f"the glob finds {path} {times} times, through several folders. Narrow it.")
     return joined
+
+
+def _described(module: Any, request: Request) -> Layout:
+    if hasattr(module, "tables"):
+        return token_layout.describe(module.NAME, module.tables(request), request)
+    if request.column is not None:
+        raise ArgumentError(f"{request.place} is in the {module.NAME} format, without columns. Leave column out.")
+    layout: Layout = module.describe(request)
+    return layout
+
+
+def _blamed_on_pointer(error: DataError, request: Request) -> DataError | None:
+    """To each format a file that was never fetched looks damaged, and that would send its user the wrong way."""
+    message = str(error)
+    for path in (path for path in request.files if path in message):
+        with contextlib.suppress(PlastError):
+            if re.match(signatures.LFS_POINTER, File.at(path).read(0, signatures.HEAD_BYTES)):
+                return DataError(f"cannot read {path}. {signatures.UNREADABLE[signatures.LFS_POINTER]}.")
+    return None
 
 
 def identify(
@@ -137,7 +156,17 @@ def _recognise(request: Request) -> Any:
     return module
 
 
+def _widened(layout: Layout, dtype: Any) -> Layout:
+    if layout.dtype == dtype:
+        return layout
+    shards = Shards.of([made.widened(shard, layout.dtype, dtype) for shard in layout.shards])
+    return dataclasses.replace(layout, dtype=dtype, shards=shards)
+
+
 def _join(layouts: list[tuple[str, Layout]]) -> Layout:
+    if all(layout.column is not None for _, layout in layouts):
+        dtype = made.common_dtype(layout.dtype for _, layout in layouts)
+        layouts = [(place, _widened(layout, dtype)) for place, layout in layouts]
     first_place, first = layouts[0]
     for place, layout in layouts[1:]:
         for field in ("format", "dtype", "column", "vocabulary", "bos", "eos"):

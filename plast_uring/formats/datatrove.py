@@ -30,7 +30,7 @@ def describe(request: Request) -> Layout:
     files = finder.shards(request, SUFFIXES, _SIDECARS)
     found = list(parallel.in_order(_examine, files))
     dtype = raw.told_dtype([(path, dtype) for path, (dtype, _) in zip(files, found, strict=True)], request)
-    bare = raw.whole_files(files, dtype)
+    bare = raw.whole_files(files, dtype, request, described=all(own is not None for own, _ in found))
     shards = [shard._replace(documents=ends) for shard, (_, ends) in zip(bare, found, strict=True)]
     indexes = [ends for _, ends in found if ends is not None]
     if sum(ends.file.size for ends in indexes) <= raw.CHECKED_AT_OPEN and not shards[0].is_remote:

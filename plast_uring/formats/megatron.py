@@ -1,17 +1,24 @@
 """Megatron's pairs of `.bin` and `.idx`. A document may have any number of sequences."""
 
+import bisect
+import dataclasses
+import functools
+import itertools
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import DataError, damaged
-from ..files import file_list, finder, paths
+from ..errors import DataError, MissingError, damaged
+from ..files import Folder, file_list, finder, paths
 from ..files.cache import Cache
 from ..files.file_list import FileList
 from . import raw
-from .layout import Boundaries, Layout, Request, Shards
+from .layout import Boundaries, Layout, Request, Shard, Shards
+from .layout.made import Seam
 from .native import megatron_index
 from .tables.scan_cache import Documents, Scans, rises
 from .tables.scan_file import Scan
@@ -22,6 +29,7 @@ SUFFIXES = (".bin",)
 _HEADER = np.dtype([("magic", "V9"), ("version", "<u8"), ("type", "u1"), ("sequences", "<u8"), ("entries", "<u8")])
 _LENGTHS_AT = _HEADER.itemsize
 _TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+_PART = re.compile(r"(.*)-([0-9]+)-of-[0-9]+\.bin", re.DOTALL)  # of a .bin that was cut, as Pythia's are
 _STEP = 2**20  # entries that are checked at once
 
 
@@ -37,13 +45,77 @@ def _with_suffix(files: Sequence[str], suffix: str) -> list[str]:
 
 
 def describe(request: Request) -> Layout:
+    if "-of-" in request.text:
+        request = dataclasses.replace(request, files=_without_parts(request.files))
     files = finder.shards(request, (".bin", ".idx"))
     # A pair that is named by both of its files counts once.
     both = {path[:-4] for path in files if path[-4:] == ".bin"}
     pairs = [path for path in files if not (path[-4:] == ".idx" and path[:-4] in both)]
-    index_files, data = (file_list.find(_with_suffix(pairs, suffix)) for suffix in (".idx", ".bin"))
+    index_files, data_paths = file_list.find(_with_suffix(pairs, ".idx")), _with_suffix(pairs, ".bin")
+    try:
+        data = file_list.find(data_paths)
+    except MissingError:
+        found = [
+            _in_parts(index, path, request.cache) for index, path in zip(index_files.paths, data_paths, strict=True)
+        ]
+        dtype = raw.one_dtype([(path, own) for path, (own, _) in zip(index_files.paths, found, strict=True)])
+        return Layout(NAME, dtype, Shards.joined([shards for _, shards in found]))
     indexes = _Indexes(index_files, data, request.cache)
     return Layout(NAME, indexes.dtype, Shards.plain(indexes.data, indexes.tokens, 0, indexes))
+
+
+def _without_parts(files: Sequence[str]) -> list[str]:
+    """The index of a `.bin` stands for its parts."""
+    known = set(files)
+    return [
+        path
+        for path in files
+        if not ((part := _PART.fullmatch(path)) and f"{part[1]}.idx" in known and f"{path[:-4]}.idx" not in known)
+    ]
+
+
+def _parts_of(path: str) -> FileList:
+    """The files into which a `.bin` was cut, in order; or itself."""
+    folder, name = Folder.around(path), os.path.basename(path)[:-4]
+    names = [] if paths.exists(path) else folder.names()
+    parts = sorted((int(part[2]), part[0]) for part in map(_PART.fullmatch, names) if part and part[1] == name)
+    for (before, other), (number, part) in itertools.pairwise(parts):
+        if number == before:
+            raise DataError(f"{folder / other} and {part} are parts of two versions. Remove those of one.")
+        if number > before + 1:
+            raise MissingError(f"part {before + 1} of {path} is missing, after {other}. Fetch it.")
+    return file_list.find(folder.paths_of(part for _, part in parts) or [path])
+
+
+def _in_parts(index_path: str, path: str, cache: Cache) -> tuple[np.dtype[Any], Shards]:
+    """The whole documents of each part are one shard, and each document that crosses a cut is another."""
+    parts = _parts_of(path)
+    whole = FileList([f"{path} in its {len(parts)} part(s)"], parts.table[:1].copy())
+    whole.sizes[0] = parts.sizes.sum()
+    index = _Indexes(file_list.find([index_path]), whole, cache)[0]
+    width, starts = index.dtype.itemsize, [0, *np.cumsum(parts.sizes).tolist()]
+
+    def byte_of(document: int) -> int:
+        return width * (index.span(document)[0] if document < index.count else index.tokens)
+
+    cuts = {0, index.count}
+    for start in starts[1:-1]:
+        after = bisect.bisect_left(range(index.count), start, key=byte_of)
+        cuts |= {after, after - (byte_of(after) > start)}
+    ranges = list(itertools.pairwise(sorted(cuts)))
+    scanners = [functools.partial(index.scan_of, *documents) for documents in ranges]
+    scans, shards = Scans([index.file] * len(ranges), [NAME, starts], scanners, cache), []
+    for number, (first, stop) in enumerate(ranges):
+        start, end = byte_of(first), byte_of(stop)
+        spans = [
+            (parts[n], max(start, a) - a, min(end, b) - max(start, a))
+            for n, (a, b) in enumerate(itertools.pairwise(starts))
+        ]
+        spans = [span for span in spans if span[2] > 0] or [(parts[0], 0, 0)]
+        (file, offset, _), tokens = spans[0], (end - start) // width
+        shard = Shard(*file, tokens, offset, Documents(scans, number, stop - first, tokens))
+        shards.append(shard if len(spans) == 1 else shard._replace(offset=0, blocks=Seam(spans)))
+    return index.dtype, Shards.of(shards)
 
 
 class _Indexes:
@@ -54,7 +126,9 @@ class _Indexes:
         self._made: dict[int, _Index] = {}
         is_small = files.sizes.sum() <= raw.CHECKED_AT_OPEN and not files.is_remote
         source = file_list.Loaded(files) if is_small else files
-        self.dtype, self.sequences, self.counts = _headers(source)
+        self.dtype, self.sequences, self.listed = _headers(source)
+        # GPT-NeoX's merge lists no documents, and its trainer takes each sequence for one.
+        self.counts = np.where(self.listed == 0, self.sequences, self.listed)
         self.tokens = self._tokens(source)
         self.plain = self._are_plain(source) if is_small else np.zeros(len(files), bool)
         for number in np.flatnonzero(~self.plain).tolist() if is_small else ():
@@ -65,7 +139,7 @@ class _Indexes:
 
     def _tokens(self, source: FileList) -> NDArray[np.int64]:
         starts_at, documents_at = _LENGTHS_AT + 4 * self.sequences, _LENGTHS_AT + 12 * self.sequences
-        places = np.stack([starts_at - 4, documents_at - 8, documents_at, documents_at + 8 * self.counts], axis=1)
+        places = np.stack([starts_at - 4, documents_at - 8, documents_at, documents_at + 8 * self.listed], axis=1)
         ends = source.read(places, [4, 8, 8, 8]).view("<i4,<i8,<i8,<i8")
         length, start, first, last = (ends[f"f{field}"].astype(np.int64) for field in range(4))
         sizes: NDArray[np.int64] = np.where(self.sequences > 0, start + length * self.dtype.itemsize, 0)
@@ -74,13 +148,13 @@ class _Indexes:
                 f"{self.data.paths[n]} has {self.data.sizes[n]} bytes, and {self.files.paths[n]} calls for {sizes[n]}. "
                 "One of them is truncated or damaged: copy both again."
             )
-        for n in np.flatnonzero((first != 0) | (last != self.sequences))[:1]:
+        for n in np.flatnonzero((first != 0) | ((last != self.sequences) & (self.listed > 0)))[:1]:
             raise damaged(self.files.paths[n], "its documents do not cover its sequences")
         return sizes // self.dtype.itemsize
 
     def _are_plain(self, source: FileList) -> NDArray[np.bool_]:
         """Which are sound, with one sequence in each document. Only the others need a look of their own."""
-        plain: NDArray[np.bool_] = self.counts == self.sequences
+        plain: NDArray[np.bool_] = self.listed == self.sequences
         counts = self.counts * plain
 
         def column(before: int, kind: str) -> NDArray[Any]:
@@ -102,10 +176,7 @@ def _headers(files: FileList) -> tuple[np.dtype[Any], NDArray[np.int64], NDArray
         if headers["magic"][n].tobytes().startswith(b"TNTIDX\0\0"):
             raise DataError(f"{files.paths[n]} is an old TNTIDX index. Write it again with Megatron's mmap builder.")
         raise DataError(f"{files.paths[n]} is not Megatron's index. For bare tokens, pass format='raw' and dtype.")
-    versions, codes = headers["version"], headers["type"]
-    for n in np.flatnonzero((versions != 1) | ~np.isin(codes, list(_TYPES)))[:1]:
-        reason = f"it has version {versions[n]} and type {codes[n]}, in place of version 1 and an integer type"
-        raise damaged(files.paths[n], reason)
+    dtype = dtype_of(files.paths, headers["version"], headers["type"])
     sequences, entries = (
         np.minimum(headers[key], np.uint64(2**58)).astype(np.int64) for key in ("sequences", "entries")
     )
@@ -113,12 +184,16 @@ def _headers(files: FileList) -> tuple[np.dtype[Any], NDArray[np.int64], NDArray
     for n in np.flatnonzero((entries == 0) | ((rest != 0) & (rest != sequences)))[:1]:
         *_, count, stored = headers[n].tolist()
         raise damaged(files.paths[n], f"its size does not fit {count} sequences and {stored - 1} documents")
+    return dtype, sequences, entries - 1
+
+
+def dtype_of(files: Sequence[str], versions: NDArray[Any], codes: NDArray[Any]) -> np.dtype[Any]:
+    """From the fields of each file's header."""
+    for n in np.flatnonzero((versions != 1) | ~np.isin(codes, list(_TYPES)))[:1]:
+        reason = f"it has version {versions[n]} and type {codes[n]}, in place of version 1 and an integer type"
+        raise damaged(files[n], reason)
     first_other = int(np.argmax(codes != codes[0]))
-    return (
-        raw.one_dtype([(files.paths[n], np.dtype(_TYPES[codes[n]])) for n in (0, first_other)]),
-        sequences,
-        entries - 1,
-    )
+    return raw.one_dtype([(files[n], np.dtype(_TYPES[codes[n]])) for n in (0, first_other)])
 
 
 class _Index:
@@ -128,7 +203,7 @@ class _Index:
         self.file, self.data, self.dtype = indexes.files[number], indexes.data[number], indexes.dtype
         self.status, self._cache = self.file.status, indexes.cache
         self.count, self.tokens = int(indexes.counts[number]), int(indexes.tokens[number])
-        self._sequences = int(indexes.sequences[number])
+        self._sequences, self._listed = int(indexes.sequences[number]), int(indexes.listed[number])
         self._scans: Scans | None = None
         self._plain = bool(indexes.plain[number])  # whether each document is known to be one sequence
 
@@ -150,6 +225,12 @@ class _Index:
         lengths, starts, _ = self._arrays()
         return Boundaries(self.file.path, starts, self.dtype.itemsize, lengths)
 
+    def scan_of(self, first: int, stop: int) -> Scan:
+        """Some of the documents, as those of a shard of their own."""
+        _, places, unit, _ = self.boundaries()
+        own = np.append(places[first : stop + 1] // unit, self.tokens)[: stop - first + 1]
+        return Scan({}, {"documents": own - own[0]})
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_scans": None}
 
@@ -158,7 +239,7 @@ class _Index:
         return (
             np.frombuffer(content, "<i4", count, _LENGTHS_AT),
             np.frombuffer(content, "<i8", count, _LENGTHS_AT + 4 * count),
-            np.frombuffer(content, "<i8", self.count + 1, _LENGTHS_AT + 12 * count),
+            np.frombuffer(content, "<i8", self._listed + 1, _LENGTHS_AT + 12 * count),
         )
 
     def _check(self) -> bool:
@@ -170,7 +251,7 @@ class _Index:
             if (wrong := (sizes < 0) | (starts[first : first + _STEP] != ends - sizes)).any():
                 raise self._damaged(f"sequence {first + int(wrong.argmax())} does not follow the one before it")
             end = int(ends[-1])
-        for first in range(0, self.count, _STEP):
+        for first in range(0, self._listed, _STEP):
             part = documents[first : first + _STEP + 1]
             if not rises(part, int(part[0]), int(part[-1])):
                 raise self._damaged("its documents are out of order")

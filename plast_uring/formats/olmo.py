@@ -52,9 +52,7 @@ def describe(request: Request) -> Layout:
             raise damaged(sidecars[path], f"it lists no tokens, and {path} has some")
         types.append((path, np.dtype(f"u{size // tokens}") if tokens else None))
     dtype = raw.told_dtype(types, request)
-    bare = raw.whole_files(files, dtype)
-    if not spans and request.format is None:
-        raw.refuse_other_formats(bare, dtype)
+    bare = raw.whole_files(files, dtype, request, described=len(spans) == len(files))
     shards = [s._replace(tokens=own.tokens, documents=own) if (own := documents.get(s.path)) else s for s in bare]
     return Layout(NAME, dtype, Shards.of(shards))
 

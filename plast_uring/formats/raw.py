@@ -2,41 +2,31 @@
 
 import os
 import re
-import struct
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..errors import ArgumentError, DataError, MissingError, printable
+from ..errors import ArgumentError, DataError, MissingError
 from ..files import file_list, finder
-from .layout import Layout, Request, Shards
-from .native import megatron_index
+from .layout import Layout, Request, Shards, bare
 
 NAME = "raw"
 RANK = 9
 SUFFIXES = (".bin",)
 CHECKED_AT_OPEN = 32 * 2**20  # a dataset's indexes are checked in full at once up to this size, and else on first use
 _TEXT = re.compile(r"\.(jsonl?|txt|md|csv)(\.[a-z0-9]+)?$")
-_HEADERS = {
-    b"\x93NUMPY": "a NumPy file",
-    struct.pack("<ii", 20240520, 1): "an llm.c shard",
-    struct.pack("<ii", 20240801, 7): "an llm.c shard",
-    megatron_index.MAGIC: "a Megatron index",
-    b"PAR1": "a Parquet file",
-    b"ARROW1": "an Arrow file",
-    b"VTXF": "a Vortex file",
-}
-_SNIFF_BYTES = 4096
 
 
 def recognises(request: Request) -> bool:
     return True
 
 
-def whole_files(paths: Sequence[str], dtype: np.dtype[Any]) -> Shards:
+def whole_files(paths: Sequence[str], dtype: np.dtype[Any], request: Request, *, described: bool = False) -> Shards:
+    """`described` says that files beside them have confirmed their sizes, so their content needs no look."""
     files = file_list.find(paths)
+    if not described and request.format != NAME:
+        bare.check(files, dtype, width_is_known=request.dtype is None)
     for number in np.flatnonzero(files.sizes % dtype.itemsize)[:1]:
         raise DataError(
             f"{paths[number]} has {files.sizes[number]} bytes, which is no whole number of {dtype} tokens. "
@@ -76,10 +66,7 @@ def describe(request: Request) -> Layout:
     if request.format is None and request.folder is None:
         _refuse_strangers(files, request)
     dtype = told_dtype([(files[0], None)], request)
-    shards = whole_files(files, dtype)
-    if request.format is None:
-        refuse_other_formats(shards, dtype)
-    return Layout(NAME, dtype, shards)
+    return Layout(NAME, dtype, whole_files(files, dtype, request))
 
 
 def _refuse_strangers(files: Sequence[str], request: Request) -> None:
@@ -93,24 +80,3 @@ def _refuse_strangers(files: Sequence[str], request: Request) -> None:
             f"{one} and {other} differ in their suffix, so one may hold no tokens. Narrow the glob, or pass "
             "format='raw' to read all as tokens."
         )
-
-
-def refuse_other_formats(shards: Shards, dtype: np.dtype[Any]) -> None:
-    """Look at the two ends of the list only, so that opening does not read from each of 100,000 files."""
-    remedy = "If it does hold bare tokens, pass format='raw'."
-    numbers = range(len(shards))
-    for shard in (shards.files[number] for number in sorted({*numbers[:8], *numbers[-8:]})):
-        head = shard.read(0, _SNIFF_BYTES)
-        for magic, kind in _HEADERS.items():
-            if head.startswith(magic):
-                raise DataError(f"{shard.path} is {kind}, whose header would be read as tokens. {remedy}")
-        if dtype.itemsize == 2 and len(head) >= 256:
-            halves = np.frombuffer(head, "<u2")
-            if halves[1::2].max() < 8 and halves[::2].max() >= 64:
-                warnings.warn(
-                    f"every second {dtype} value in {printable(shard.path)} is tiny, so it looks like 32-bit tokens. "
-                    "Pass dtype='uint32', or format='raw' if the width is right.",
-                    RuntimeWarning,
-                    stacklevel=5,
-                )
-                return

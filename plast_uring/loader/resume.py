@@ -145,7 +145,7 @@ def _recognised(steps: Steps, source: int, size: Size, differences: list[str]) -
 
 def _compare_samples(size: Size, edition: Edition, plan: str | None, subject: str) -> None:
     if size.plan != plan:
-        refuse([f"{subject} has the same tokens in other documents: the index or eos has changed"])
+        refuse([f"{subject} has the same tokens in other documents: the index, eos or bos has changed"])
     if size.samples != edition.windows:
         refuse(
             [

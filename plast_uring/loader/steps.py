@@ -43,7 +43,7 @@ class Steps:
         if shuffle in (False, "full") and (settings.block_samples or settings.lanes):
             raise ArgumentError("block_samples and lanes belong to shuffle='block'. Pass that, or leave them out.")
         if shuffle is True:
-            shuffle = "full" if all(source.layout.in_place for source in sources) else "block"
+            shuffle = "full" if all(source.layout.is_quick_anywhere for source in sources) else "block"
         output = settings.output_for([Ids(str(s), s.dtype, s.layout.highest_id, s.layout.eos) for s in sources])
         order, window = settings.order or data.order, settings.max_seq_len or seq_len
         samples = samples_for(sources, data, settings, output, order)

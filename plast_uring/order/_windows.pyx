@@ -45,6 +45,8 @@ cdef struct Search:  # for the last entry of a shard's table that is at or befor
     int64_t high_place
     int64_t guess
 
+cdef const uint64_t BEGINS = 1ULL << 62  # as in dataset/documents.py
+
 cdef struct Cutting:
     const Py_buffer *tokens
     const int64_t *source_ids
@@ -223,12 +225,15 @@ cdef bint cut_by_tables(Cutting *job, int64_t first, int64_t stop, int64_t colum
     return True
 
 
-cdef void cut_after(Cutting *job, const token_t *tokens, uint64_t separator) noexcept nogil:
+cdef void cut_at(Cutting *job, const token_t *tokens, uint64_t separator) noexcept nogil:
     """A block is searched with no early exit, so that the search becomes vector instructions."""
-    cdef Py_ssize_t i, block = 0, stop
-    cdef token_t found, wanted = <token_t>separator
-    while block < job.length:
-        stop, found = min(block + 128, job.length), 0
+    cdef Py_ssize_t i, block = 0, stop, count = job.length
+    cdef token_t found, wanted = <token_t>(separator & (BEGINS - 1))
+    if separator & BEGINS:  # a document ends where the next token is the separator
+        tokens += 1
+        count = min(count, job.tokens.shape[2] - 1)
+    while block < count:
+        stop, found = min(block + 128, count), 0
         for i in range(block, stop):
             found |= tokens[i] == wanted
         if found:
@@ -271,13 +276,13 @@ cdef void cut_rows(void *argument) noexcept nogil:
             if separator < 0:
                 pass
             elif view.itemsize == 1:
-                cut_after(job, <const uint8_t *>tokens, separator)
+                cut_at(job, <const uint8_t *>tokens, separator)
             elif view.itemsize == 2:
-                cut_after(job, <const uint16_t *>tokens, separator)
+                cut_at(job, <const uint16_t *>tokens, separator)
             elif view.itemsize == 4:
-                cut_after(job, <const uint32_t *>tokens, separator)
+                cut_at(job, <const uint32_t *>tokens, separator)
             else:
-                cut_after(job, <const uint64_t *>tokens, separator)
+                cut_at(job, <const uint64_t *>tokens, separator)
             if job.runs_on[job.row]:
                 end_at(job, job.length)
                 job.runs_on[job.row] = True
@@ -297,8 +302,8 @@ def segments(
 ):
     """The `first`, `ends` and `runs_on` of rows. If a table is damaged, the result is the number of its shard.
 
-    The spans are those of the rows, in their order. A source's separator is the id after which its documents end,
-    or -1 if its shards have tables.
+    The spans are those of the rows, in their order. A source's separator is what `documents.separator` gives:
+    -1 if its shards have tables.
     """
     cdef Py_ssize_t rows = source_ids.shape[0] * source_ids.shape[1], room = 0, needed = 8 * rows
     first, runs_on = np.zeros(rows + 1, np.int64), np.empty(rows, np.uint8)

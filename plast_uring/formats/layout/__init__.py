@@ -7,6 +7,7 @@ import numpy as np
 
 from ...files.cache import Cache
 from ...files.finder import Selection
+from .made import Seam
 from .shards import Blocks, Boundaries, DocumentIndex, Runs, Shard, Shards
 
 __all__ = ["Blocks", "Boundaries", "DocumentIndex", "Layout", "Request", "Runs", "Shard", "Shards"]
@@ -28,6 +29,12 @@ class Layout:
     def in_place(self) -> bool:
         """False if any shard must be decoded or fetched."""
         return not self.is_remote and all(shard.blocks is None for shard in self.shards.unusual.values())
+
+    @property
+    def is_quick_anywhere(self) -> bool:
+        """Whether a sample costs one read wherever it lies. The few seams between a file's parts do not count."""
+        blocks = (shard.blocks for shard in self.shards.unusual.values())
+        return not self.is_remote and all(own is None or isinstance(own, Seam) for own in blocks)
 
     @property
     def is_remote(self) -> bool:

@@ -11,7 +11,8 @@ Way = tuple[str, ...]  # to a column, through nested fields
 # "tokens" is any array of integers. "bytes" may be either tokens or text, and "binary" only text.
 Holds = Literal["tokens", "text", "bytes", "binary", "columns", "other"]
 TEXT = "text"  # the name of the column that is taken unasked
-_NEVER_TOKENS = ("token_type_ids", "position_ids", "segment_ids")  # nor is any mask
+PACKED_LENGTHS = "seq_lengths"  # TRL's column with the documents of each packed row
+_NEVER_TOKENS = ("token_type_ids", "position_ids", "segment_ids", PACKED_LENGTHS)  # nor is any mask
 _MAX_LISTED = 30
 
 

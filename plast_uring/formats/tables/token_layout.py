@@ -12,20 +12,22 @@ from ... import arguments
 from ...errors import ArgumentError, DataError
 from ...files import cache
 from ...files.finder import indexes
-from ..layout import Layout, Request, Shard, Shards
+from ..layout import Layout, Request, Shard, Shards, bare, made
 from . import offline_index, token_scan
-from .scan_cache import Documents, Scans, parsing, rises
+from .scan_cache import Documents, Scans, StoredScans, parsing, rises
 from .table import Table
+
+_SCAN_VERSION = 2  # in the cache's key. It rises when a scan finds more
 
 
 def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
     files = [table.file for table in tables]
     scans = Scans(
         files,
-        [name, request.column, str(request.dtype), [table.settings for table in tables]],
+        [name, _SCAN_VERSION, request.column, str(request.dtype), [table.settings for table in tables]],
         [functools.partial(token_scan.scan, table, request.column, request.dtype) for table in tables],
         request.cache,
-        functools.partial(offline_index.for_tokens, name, files, request.column, request.folder is not None),
+        functools.partial(_from_index, name, tables, request.column, request.folder is not None),
     )
     results = scans.results
     with parsing(results.path):
@@ -34,21 +36,34 @@ def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
             raise DataError(f"the dataset at {request.place} holds no tokens. Check the path, or write it again.")
         first_path, first = filled[0]
         for path, facts in filled:
-            for key, remedy in (("column", "Pass column="), ("dtype", "Open them separately")):
-                if facts[key] != first[key]:
-                    raise ArgumentError(
-                        f"{first_path} and {path} differ in the {key} of their tokens ({first[key]!r} and "
-                        f"{facts[key]!r}). {remedy}."
-                    )
-        dtype = arguments.integer_dtype(f"the type in {results.path}", first["dtype"])
-        shards = [_shard(table, scans, number, dtype) for number, table in enumerate(tables)]
+            if facts["column"] != first["column"]:
+                raise ArgumentError(
+                    f"{first_path} and {path} differ in the column of their tokens ({first['column']!r} and "
+                    f"{facts['column']!r}). Pass column=."
+                )
+        names = {facts["dtype"] for _, facts in filled}
+        types = {own: arguments.integer_dtype(f"the type in {results.path}", own) for own in names}
+        dtype, shards = made.common_dtype(types.values()), []
+        for number, table in enumerate(tables):
+            stored = types.get(scans.facts(number)["dtype"], dtype)
+            shards.append(made.widened(_shard(table, scans, number, stored), stored, dtype))
+        for path, facts in [(path, facts) for path, facts in filled if facts.get("likelier_bits")][:1]:
+            bare.warn_of_width(path, dtype, facts["likelier_bits"])
     return Layout(name, dtype, Shards.of(shards), column=first["column"])
+
+
+def _from_index(name: str, tables: Sequence[Table], column: str | None, whole: bool) -> StoredScans | None:
+    """An index of release 0.1 took each row for one document, so it cannot serve rows that are packed."""
+    results = offline_index.for_tokens(name, [table.file for table in tables], column, whole)
+    is_old = results is not None and not any("documents" in facts for facts in results.entries)
+    return None if is_old and token_scan.is_packed(tables[0]) else results
 
 
 def _shard(table: Table, scans: Scans, number: int, dtype: np.dtype[Any]) -> Shard:
     facts, file = scans.facts(number), table.file
     tokens, rows = indexes.count(facts, "tokens", 2**48), indexes.count(facts, "rows", 2**48)
-    shard = Shard(*file, tokens, documents=Documents(scans, number, rows, tokens), digest=str(facts["digest"]))
+    count = indexes.count(facts, "documents", 2**48) if "documents" in facts else rows
+    shard = Shard(*file, tokens, documents=Documents(scans, number, count, tokens), digest=str(facts["digest"]))
     size = tokens * dtype.itemsize
     if not tokens:
         return shard

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ...errors import DataError
 from ...files import File, parallel, remote
-from .columns import choose_tokens
+from ..layout import bare
+from .columns import PACKED_LENGTHS, choose_tokens
 from .scan_file import Scan
 from .table import ALL, Table, TokenRows
 
@@ -53,7 +54,31 @@ def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None) -> Scan:
     tally.digest.update(documents.data)
     facts = {"column": column, "dtype": first.dtype.name, "rows": tally.rows, "tokens": int(documents[-1])}
     facts["digest"] = tally.digest.hexdigest()
+    if table.columns()[column].holds == "bytes":
+        facts["likelier_bits"] = bare.likelier_bits(first.joined()[: bare.SAMPLE_BYTES].tobytes(), first.dtype)
+    if is_packed(table) and column != PACKED_LENGTHS:
+        documents = _packed_documents(table, documents)
+    facts["documents"] = len(documents) - 1
     return Scan(facts | where.facts, {"documents": documents, **where.arrays})
+
+
+def is_packed(table: Table) -> bool:
+    """Whether each row may hold several documents, whose lengths another column has."""
+    return (column := table.columns().get(PACKED_LENGTHS)) is not None and column.holds == "tokens"
+
+
+def _packed_documents(table: Table, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Both `rows` and the result have each one's first token, then the end."""
+    parts = list(table.tokens(PACKED_LENGTHS, None, 0, ALL))
+    lengths = np.concatenate([[0], *(part.joined().view(part.dtype).astype(np.int64) for part in parts)])
+    documents, last_of_row = np.cumsum(lengths), np.cumsum(np.concatenate([[0], *(part.lengths for part in parts)]))
+    wrong = (documents[last_of_row] != rows) | (np.minimum.accumulate(lengths)[last_of_row] < 0)
+    if wrong.any():
+        raise DataError(
+            f"the {PACKED_LENGTHS} of row {int(wrong.argmax()) - 1} (from 0) of {table.file.path} do not add up to its "
+            "tokens. Pack the data again, or remove that column to have one document for each row."
+        )
+    return documents
 
 
 class _Tally:

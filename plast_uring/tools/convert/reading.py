@@ -29,7 +29,9 @@ class Conversion:
     def highest_declared(self) -> int:
         """By the tokenizer, the manifest or the EOS; 0 if there is none of them."""
         layout = self.dataset.layout
-        return max(layout.highest_id or 0, layout.eos or 0, self.tokenizer.highest_id if self.tokenizer else 0)
+        return max(
+            layout.highest_id or 0, layout.eos or 0, layout.bos or 0, self.tokenizer.highest_id if self.tokenizer else 0
+        )
 
 
 class Stretch(NamedTuple):

@@ -28,7 +28,7 @@ class Inspector:
         data: A `Dataset`, or whatever `open_dataset` takes; also a table of text, for its rows. Of a `Mixture` or
             its file, only steps can be seen.
         tokenizer: For decoding, in any form that `pretokenize` takes. A dataset of ours brings its own.
-        format, dtype, column, split, eos, config, storage_options: As for `open_dataset`.
+        format, dtype, column, split, eos, bos, config, storage_options: As for `open_dataset`.
     """
 
     def __init__(
@@ -41,10 +41,11 @@ class Inspector:
         column: str | None = None,
         split: str | None = None,
         eos: int | None = None,
+        bos: int | None = None,
         config: Config | arguments.PathLike | None = None,
         storage_options: Any = None,
     ) -> None:
-        options = {"format": format, "dtype": dtype, "column": column, "split": split, "eos": eos}
+        options = {"format": format, "dtype": dtype, "column": column, "split": split, "eos": eos, "bos": bos}
         options["storage_options"] = storage_options
         if is_recipe(data):
             data = Mixture.from_file(str(data), config=config)

@@ -4,8 +4,6 @@ import bisect
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ...dataset import Source, documents
 from ...errors import RangeError
 from ...tokenizer import Tokenizer
@@ -38,7 +36,6 @@ def document_span(source: Source, number: int) -> tuple[int, int]:
 
 def cut(source: Source, start: int, stop: int) -> Iterator[tuple[int, int, int | None]]:
     """Each piece's first token, its end, and the number of its document where an index has that."""
-    eos = source.layout.eos
     while start < stop:
         end = min(stop, int(source.tokens.count_before(source.shard_starts[source.shard_at(start)[0] + 1])))
         if (count := source.num_documents) is not None:
@@ -48,7 +45,7 @@ def cut(source: Source, start: int, stop: int) -> Iterator[tuple[int, int, int |
                     yield start, own_end, number
                 start, number = own_end, number + 1
         else:
-            inner = [] if eos is None else (start + 1 + np.flatnonzero(source.read(start, end - 1) == eos)).tolist()
+            inner = documents.ends_within(source, start, end - 1).tolist() if documents.are_known(source) else []
             for own_end in (*inner, end):
                 yield start, own_end, None
                 start = own_end
