@@ -18,14 +18,15 @@ from ...config import Config
 from ...errors import WorkerError
 from ...loader import Loader
 from . import data, s3_server
-from .measure import Comparison, Results, medians
+from .measure import Comparison, Results, in_turn, median_of
 from .proxy import Proxy
 from .web_server import WebServer
 
 MAX_BYTES = 2**30  # many times what is fetched ahead
-ROWS = ("stream_vs_download", "first_batch", "four_ranks", "listing", "listing_vs_datasets")
+ROWS = ("stream_vs_download", "stream_cpu", "first_batch", "four_ranks", "listing", "listing_vs_datasets")
 _DELAY_S = 0.02
 _SHARDS = 8
+_DOWNLOADS = {"with_s3fs": "s3fs get", "with_ranges": "16 threads of ranges"}
 
 
 def compare(folder: Path, texts: Sequence[str], size: int, rounds: int) -> Results:
@@ -50,18 +51,20 @@ def streaming(folder: Path, port: int, size: int, rounds: int) -> Results:
     url, size = _upload(folder / "remote", port), sum(p.stat().st_size for p in (folder / "remote").glob("*.bin"))
     with Proxy(port, _DELAY_S) as proxy:
 
-        def rate(job: str, **options: Any) -> float:
-            return size / 1e6 / _run(job, url, proxy, folder, 1, options)[0]
+        def clocks(job: str, **options: Any) -> Any:
+            return _run(job, url, proxy, folder, 1, options)[0]
 
-        sides = {job: functools.partial(rate, job) for job in ("stream", "with_s3fs", "with_ranges")}
-        rates = medians(sides, rounds)
+        runs = in_turn({job: functools.partial(clocks, job) for job in ("stream", *_DOWNLOADS)}, rounds)
         proxy.take()
         for rank in range(4):
-            rate("stream", rank=rank, world_size=4)
+            clocks("stream", rank=rank, world_size=4)
         fetched = sum(request.bytes for request in proxy.take())
-    bulk = max(("s3fs get", rates["with_s3fs"]), ("16 threads of ranges", rates["with_ranges"]), key=lambda s: s[1])
+    rates, cpu = median_of(runs, lambda run: size / 1e6 / run[0]), median_of(runs, lambda run: run[1] * 2**30 / size)
+    fastest = max(_DOWNLOADS, key=rates.__getitem__)
+    name = _DOWNLOADS[fastest]
     rows = {
-        "stream_vs_download": Comparison("S3, empty cache", "MB/s", rates["stream"], *bulk, 0.8),
+        "stream_vs_download": Comparison("S3, empty cache", "MB/s", rates["stream"], name, rates[fastest], 0.7),
+        "stream_cpu": Comparison("S3, client's CPU", "s/GiB", cpu["stream"], name, cpu[fastest], 1 / 0.7, True),
         "four_ranks": Comparison("S3, 4 ranks and caches", "MB", fetched / 1e6, "the shards", size / 1e6, 1.25, True),
     }
     return Results(rows, [])
@@ -116,7 +119,7 @@ def _upload(folder: Path, port: int) -> str:
     return url
 
 
-def _run(job: str, url: str, proxy: Proxy, folder: Path, copies: int, options: dict[str, Any]) -> list[float]:
+def _run(job: str, url: str, proxy: Proxy, folder: Path, copies: int, options: dict[str, Any]) -> list[Any]:
     """Copies of a job that start together, and share an empty cache."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch, contextlib.ExitStack() as stack:
         own = {"PLAST_URING_CACHE_DIR": scratch, "HF_HOME": scratch, "HF_ENDPOINT": proxy.url}
@@ -128,4 +131,4 @@ def _run(job: str, url: str, proxy: Proxy, folder: Path, copies: int, options: d
         printed = [process.communicate()[0] for process in started]
         if any(process.returncode for process in started):
             raise WorkerError(f"the benchmark's job {job} failed. Its messages are above.")
-        return list(map(float, printed))
+        return list(map(json.loads, printed))

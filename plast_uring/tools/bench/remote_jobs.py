@@ -1,4 +1,4 @@
-"""The sides of the remote benchmarks. Each runs in a process of its own, away from the proxy, and prints a number."""
+"""The sides of the remote benchmarks. Each runs in a process of its own, away from the proxy, and prints JSON."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import urllib3
 
 from ... import Loader, open_dataset
@@ -16,27 +17,32 @@ _BULK_THREADS = 16
 _BULK_BYTES = 8 * 2**20
 
 
-def stream(url: str, endpoint: str, folder: str, **options: Any) -> float:
-    """The seconds for one epoch, from before the dataset is opened."""
+def _clocks() -> Any:
+    """The seconds that pass, and those of CPU time in all of this process's threads."""
+    return np.array([time.perf_counter(), time.process_time()])
+
+
+def stream(url: str, endpoint: str, folder: str, **options: Any) -> Any:
+    """Both clocks for one epoch, from before the dataset is opened."""
     s3_server.filesystem(endpoint).ls(s3_server.BUCKET)  # as on the other sides, the libraries are loaded by then
-    started = time.perf_counter()
+    started = _clocks()
     with Loader(url, seq_len=2048, batch_size=32, storage_options=s3_server.options(endpoint), **options) as loader:
         for _ in loader:
             pass
-        return time.perf_counter() - started
+        return (_clocks() - started).tolist()
 
 
-def with_s3fs(url: str, endpoint: str, folder: str) -> float:
+def with_s3fs(url: str, endpoint: str, folder: str) -> Any:
     s3_server.filesystem(endpoint).ls(s3_server.BUCKET)
-    started = time.perf_counter()
+    started = _clocks()
     s3_server.filesystem(endpoint).get(f"{url}/*.bin", f"{folder}/")
-    return time.perf_counter() - started
+    return (_clocks() - started).tolist()
 
 
-def with_ranges(url: str, endpoint: str, folder: str) -> float:
+def with_ranges(url: str, endpoint: str, folder: str) -> Any:
     """As the tools for bulk copies work: threads that each fetch a long range, and write it to its place."""
     s3_server.filesystem(endpoint).ls(s3_server.BUCKET)
-    started, fs = time.perf_counter(), s3_server.filesystem(endpoint)
+    started, fs = _clocks(), s3_server.filesystem(endpoint)
     files = [(item["name"], item["size"], fs.url(item["name"])) for item in fs.ls(url, True) if ".bin" in item["name"]]
 
     def fetch(part: tuple[str, str, int]) -> None:
@@ -48,7 +54,7 @@ def with_ranges(url: str, endpoint: str, folder: str) -> float:
 
     with urllib3.PoolManager(maxsize=_BULK_THREADS) as pool, ThreadPoolExecutor(_BULK_THREADS) as threads:
         list(threads.map(fetch, [(name, link, at) for name, size, link in files for at in range(0, size, _BULK_BYTES)]))
-    return time.perf_counter() - started
+    return (_clocks() - started).tolist()
 
 
 def open_ours(url: str, endpoint: str, folder: str) -> float:
@@ -64,4 +70,4 @@ def open_datasets(url: str, endpoint: str, folder: str) -> float:
 
 if __name__ == "__main__":
     job, *places, options = sys.argv[1:]
-    print(globals()[job](*places, **json.loads(options)))
+    print(json.dumps(globals()[job](*places, **json.loads(options))))
