@@ -4,33 +4,21 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 import numpy as np
 
-
-cdef extern from "guard.h" nogil:
-    void guard_install()
-    int guarded_call(void (*function)(void *) noexcept nogil, void *argument)
-
-cdef struct Summing:
-    const char *data
-    size_t length
-    uint32_t *out
+cdef enum:
+    LONG_BYTES = 4 * 1024 * 1024  # for less, getting the GIL back may take longer than the work
 
 BLOCK = CHECKED_BLOCK
 
 
-cdef void run_summing(void *argument) noexcept nogil:
-    cdef const Summing *job = <Summing *>argument
-    crc_blocks(job.data, job.length, job.out)
-
-
-def crcs(const uint8_t[::1] content, bint is_mapped=False):
-    """The CRC-32C of each block. Where a mapping cannot be read, those from there on are 0."""
-    result = np.zeros((content.shape[0] + CHECKED_BLOCK - 1) // CHECKED_BLOCK, np.uint32)
+def crcs(const uint8_t[::1] content):
+    """The CRC-32C of each block. The last may be short."""
+    result = np.empty((content.shape[0] + CHECKED_BLOCK - 1) // CHECKED_BLOCK, np.uint32)
     cdef uint32_t[::1] out = result
-    cdef Summing job = Summing(<const char *>&content[0], content.shape[0], &out[0])
-    if is_mapped:
-        guard_install()
-    with nogil:
-        guarded_call(run_summing, &job)
+    if content.shape[0] < LONG_BYTES:
+        crc_blocks(<const char *>&content[0], content.shape[0], &out[0])
+    else:
+        with nogil:
+            crc_blocks(<const char *>&content[0], content.shape[0], &out[0])
     return result
 
 

@@ -16,7 +16,7 @@ _PREFIX = "PLAST_URING_"
 _SWITCH = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
 
-def _direct(name: str, value: Any) -> bool | str:
+def _switch(name: str, value: Any) -> bool | str:
     if isinstance(value, bool) or value == "auto":
         return value  # type: ignore[no-any-return]
     if isinstance(value, str) and value.lower() in _SWITCH:
@@ -55,7 +55,8 @@ def _seconds(name: str, value: Any) -> float:
 # Each setting's check and default.
 _SETTINGS: dict[str, tuple[Callable[[str, Any], Any], Any]] = {
     "backend": (lambda name, value: arguments.choice(name, value, ("auto", "uring", "mmap")), "auto"),
-    "direct": (_direct, "auto"),
+    "direct": (_switch, "auto"),
+    "verify": (_switch, "auto"),
     "advice": (lambda name, value: arguments.choice(name, value, ("auto", "sequential", "random", "none")), "auto"),
     "ring_size": (arguments.size, DEFAULT_RING_BYTES),
     "queue_depth": (_count(1, 4096), 256),
@@ -80,6 +81,8 @@ class Config:
     Args:
         backend: "auto" (the default: io_uring, else mmap with a warning), "uring" or "mmap".
         direct: Whether io_uring bypasses the page cache. "auto" does so for data too large to be cached.
+        verify: Whether what is read is compared with the dataset's checksums. "auto" (the default) does so wherever
+            it has them. With True, data without them is an error.
         advice: The read-ahead hint for the kernel: "auto", "sequential", "random" or "none".
         ring_size: Memory for reading ahead, in bytes or as text; "64MiB" by default. It grows for remote shards and,
             unless it is below the default, up to 8 times for a block shuffle.
@@ -99,6 +102,7 @@ class Config:
 
     backend: str
     direct: bool | str
+    verify: bool | str
     advice: str
     ring_size: int
     queue_depth: int
@@ -116,6 +120,7 @@ class Config:
         *,
         backend: str | None = None,
         direct: bool | str | None = None,
+        verify: bool | str | None = None,
         advice: str | None = None,
         ring_size: int | str | None = None,
         queue_depth: int | None = None,

@@ -13,6 +13,7 @@ def test_defaults(monkeypatch):
     assert vars(pu.Config()) == {
         "backend": "auto",
         "direct": "auto",
+        "verify": "auto",
         "advice": "auto",
         "ring_size": 2**26,
         "queue_depth": 256,

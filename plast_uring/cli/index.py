@@ -1,10 +1,11 @@
-"""Write an index into a folder of Parquet, Arrow, Vortex or JSON Lines files, so that opening it needs no scan."""
+"""Index a folder of Parquet, Arrow, Vortex or JSON Lines, so that it opens with no scan; or add checksums to ours."""
 
 import argparse
 import dataclasses
 import json
 
 from ..errors import printable
+from ..formats import native
 from ..tools import indexing
 
 
@@ -21,6 +22,9 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"indexes": [dataclasses.asdict(summary) for summary in summaries]}))
         return
     for summary in summaries:
+        if summary.format == native.NAME:
+            print(printable(f"Added checksums to {summary.files:,} shard(s). All in {summary.index} now have them."))
+            continue
         tokens = "" if summary.tokens is None else f", {summary.tokens:,} tokens in column {summary.column!r}"
         print(
             printable(

@@ -103,7 +103,7 @@ def lengths_in(shard: Shard) -> Iterator[NDArray[np.int64]]:
         if table.lengths is None:  # the last places are the documents' ends
             part = np.diff(table.places[at : at + _WINDOW] // table.unit, prepend=done)
         else:
-            part = table.lengths[at : at + _WINDOW].astype(np.int64)
+            part = table.copy(table.lengths[at : at + _WINDOW]).astype(np.int64)
         done += int(part.sum())
         yield part
     if done != shard.tokens:
@@ -114,16 +114,17 @@ def _ends_in(shard: Shard) -> Iterator[NDArray[np.int64]]:
     table = boundaries(shard)
     size, count = shard.tokens * table.unit, len(table.places)
     for at in range(0, count, _WINDOW):
-        places = table.places[at : at + _WINDOW + 1].copy()
+        places = table.copy(table.places[at : at + _WINDOW + 1])
         if at + _WINDOW >= count:
             places = np.append(places, size)
         tokens = places // table.unit
         steps = np.diff(tokens)
+        lengths = None if table.lengths is None else table.copy(table.lengths[at : at + _WINDOW])
         if (
             not 0 <= places.min() <= places.max() <= size
             or steps.min() < 0
             or (tokens * table.unit != places).any()
-            or (table.lengths is not None and (table.places[0] or (steps != table.lengths[at : at + _WINDOW]).any()))
+            or (lengths is not None and ((places[0] and not at) or (steps != lengths).any()))
         ):
             raise damaged(table)
         yield tokens

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._gather import copy_ranges
-from ..engine import PAGE
+from ..engine import PAGE, Checks, Files
 from ..files import parallel
 from ..files.cache import Cache
 from ..formats import Layout, Shard, Shards
@@ -26,8 +26,11 @@ class ExtentMap:
     Files are numbered as the shards are, and the blocks of all shards follow them. Threads share it.
     """
 
-    def __init__(self, layouts: Sequence[Layout], cache: Cache | None, grids: Sequence[Grid] = ()) -> None:
-        self._arguments = (layouts, cache, grids)
+    def __init__(
+        self, layouts: Sequence[Layout], cache: Cache | None, grids: Sequence[Grid] = (), verify: bool = True
+    ) -> None:
+        self._arguments = (layouts, cache, grids, verify)
+        self._verify = verify
         self.shards = shards = Shards.joined([layout.shards for layout in layouts])
         self.starts = shards.starts
         self.widths = np.repeat([own.dtype.itemsize for own in layouts], [len(own.shards) for own in layouts])
@@ -48,22 +51,30 @@ class ExtentMap:
             for layout, grid in zip(layouts, grids or [_PLAIN_GRID] * len(layouts), strict=True):
                 firsts = itertools.accumulate((shard.tokens for shard in layout.shards), initial=0)
                 for shard, first in zip(layout.shards, firsts, strict=False):
-                    sources.append(blocks_of(shard, first, layout.dtype.itemsize, grid))
+                    own = shard if verify else shard._replace(block_checksums=None)
+                    sources.append(blocks_of(own, first, layout.dtype.itemsize, grid))
             self.blocks = CachedBlocks(sources, cache)
             self.blocks.require(1, "the largest block")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExtentMap, self._arguments
 
-    def files(self) -> tuple[Sequence[str], NDArray[np.int64], Any]:
-        """For an engine's `Files.from_columns`. A shard that is read through blocks has the size 0."""
-        table = self.shards.files.table[:, :3].copy()
-        table[[number for number, shard in self.shards.unusual.items() if shard.blocks or shard.is_remote], 0] = 0
-        return self.shards.files.paths, table, () if self.blocks is None else self.blocks.series()
+    def files(self) -> Files:
+        """For an engine. A shard that is read through blocks has the size 0."""
+        files = self.shards.files
+        known = files.table[:, [0, 2, 3]]
+        known[[number for number, shard in self.shards.unusual.items() if shard.blocks or shard.is_remote], 0] = 0
+        checks = None
+        if self._verify:
+            at = np.flatnonzero(files.are_checked & (known[:, 0] > 0))
+            sidecars, offsets, salts = files.sidecars or (files, np.empty(0, np.int64), np.empty(0, np.uint64))
+            paths = [sidecars.paths[number] for number in at.tolist()]
+            checks = Checks(at, paths, sidecars.sizes[at], offsets[at], salts[at], self._read_again)
+        return Files.from_columns(files.paths, known, () if self.blocks is None else self.blocks.series(), checks)
 
     def require_room(self, lanes: int) -> None:
         """Refuse a cache that cannot keep a block for each of the lanes that this process walks side by side."""
-        layouts, _, grids = self._arguments
+        layouts, _, grids, _ = self._arguments
         parts = max((grid.parts for grid, own in zip(grids, layouts, strict=False) if own.is_remote), default=1)
         if self.blocks is not None:
             self.blocks.require(lanes * parts, f"one block for each of {lanes} lanes")
@@ -107,7 +118,7 @@ class ExtentMap:
         def read_file(own: NDArray[np.int64]) -> None:
             file = int(own[0, 0])
             if self.blocks is not None and file >= len(self.shards):
-                copy_ranges(self.blocks.fetch(file - len(self.shards)), own[:, 1], own[:, 2], out, own[:, 3])
+                self.blocks.copy(file - len(self.shards), own, out)
             else:
                 for near in np.split(own, np.flatnonzero(np.diff(own[:, 1] // _READ_BYTES)) + 1):
                     _read_together(self.shards[file], near, out)
@@ -115,6 +126,13 @@ class ExtentMap:
         by_file = np.split(extents, np.flatnonzero(np.diff(extents[:, 0])) + 1)
         remote = self.blocks is not None and self.blocks.any_fetched
         list(parallel.in_order(read_file, by_file, remote=True) if remote else map(read_file, by_file))
+
+    def _read_again(self, file: int, offset: int, out: NDArray[np.uint8]) -> None:
+        """For an engine that has met a mismatch."""
+        if self.blocks is not None and file >= len(self.shards):
+            self.blocks.copy(file - len(self.shards), np.array([[file, offset, len(out), 0]]), out)
+        else:
+            self.shards[file].file.read_into(offset, out.data)
 
 
 def _read_together(shard: Shard, extents: NDArray[np.int64], out: NDArray[np.uint8]) -> None:

@@ -4,7 +4,18 @@ from ._base import Engine
 from ._descriptors import open_files_allowed
 from ._mmap import MmapEngine
 from .backend import Backend, Counters
-from .files import Files
+from .files import Checks, Files, Series
 from .ring import PAGE, Ring
 
-__all__ = ["PAGE", "Backend", "Counters", "Engine", "Files", "MmapEngine", "Ring", "open_files_allowed"]
+__all__ = [
+    "PAGE",
+    "Backend",
+    "Checks",
+    "Counters",
+    "Engine",
+    "Files",
+    "MmapEngine",
+    "Ring",
+    "Series",
+    "open_files_allowed",
+]

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 
 from ._descriptors cimport Descriptors
 
@@ -10,6 +10,7 @@ cdef struct Extent:
     int64_t offset
     int64_t length
     int64_t place
+    uint32_t *crcs  # where the backend puts the CRC of each block that it touches; NULL in a file without checksums
 
 cdef struct Job:
     const Extent *extents
@@ -49,8 +50,13 @@ cdef class Engine:
     cdef int pid
     cdef list held
     cdef object counters
+    cdef Engine sums_reader  # or None, if no file has checksums
+    cdef bint reads_sums  # this is the `sums_reader` of another
 
     cdef int attach(self, Descriptors descriptors, counters, int64_t max_read) except -1
     cdef int ensure_usable(self) except -1
+    cdef object with_room_for_crcs(self, Extent *extents, Py_ssize_t count)
+    cdef list mismatches(self, const Extent *extents, Py_ssize_t count)
+    cdef void check_unchanged(self, Job *job) noexcept nogil
     cdef void run(self, Job *job) noexcept nogil
     cdef Py_ssize_t neighbours(self, const Job *job, Py_ssize_t first, int64_t gap, int64_t *end_out) noexcept nogil

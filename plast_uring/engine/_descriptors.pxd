@@ -7,15 +7,20 @@ cdef enum:
     ALL_PINNED = -3  # no failure: finish some reads, then ask again
 
 cdef enum:
+    UNWATCHED = -1  # checksums tell whether the file is right, so its times do not matter
     MAX_ALIGNMENT = 4096
     MAX_GAP = 1024  # passing over this many bytes costs less than another read
 
 cdef struct Known:
     uint64_t name_offset
     int64_t size
-    uint64_t inode
-    uint64_t modified_ns
+    int64_t modified_ns
+    int64_t changed_ns  # or UNWATCHED
     int64_t block  # -1, or the number that follows the name: a block in the cache, which may come and go
+    int64_t checked_size  # so many bytes from its start have checksums. The next three matter only if there are any
+    int64_t sums_file
+    int64_t sums_offset
+    uint64_t salt
 
 cdef struct OpenFile:
     int fd  # -1 in an unused entry
@@ -47,6 +52,7 @@ cdef class Descriptors:
     cdef int _open(self, int64_t file, OpenFile *entry) noexcept nogil
     cdef OpenFile *_evict(self) noexcept nogil
     cdef int check_size(self, OpenFile *entry) noexcept nogil
+    cdef int check_unchanged(self, int64_t file) noexcept nogil
     cdef int make_buffered(self, OpenFile *entry) noexcept nogil
     cdef void unmap(self, OpenFile *entry) noexcept nogil
     cdef void _free(self, OpenFile *entry) noexcept nogil

@@ -7,7 +7,8 @@ from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 from posix cimport fcntl, unistd
 from posix.mman cimport munmap
-from posix.stat cimport fstat, struct_stat
+from posix.stat cimport fstat, stat, struct_stat
+from posix.time cimport timespec
 
 import resource
 
@@ -36,6 +37,18 @@ cdef enum:
 cdef int open_in_process = 0  # files that all readers of all loaders hold
 
 
+cdef inline int64_t nanoseconds(timespec time) noexcept nogil:
+    return <int64_t>(<uint64_t>time.tv_sec * 1000000000 + time.tv_nsec)
+
+
+cdef inline bint was_written(const Known *known, const struct_stat *status) noexcept nogil:
+    """The rule of `File._is_still`. An open file that has lost its name still has its content."""
+    return known.changed_ns != UNWATCHED and (
+        nanoseconds(status.st_mtim) != known.modified_ns
+        or (nanoseconds(status.st_ctim) != known.changed_ns and status.st_nlink > 0)
+    )
+
+
 def alignment_of(int fd):
     """What O_DIRECT asks of addresses, offsets and lengths in this file."""
     return direct_alignment(fd)
@@ -52,7 +65,7 @@ cdef class Descriptors:
     """Opens files on first use, and closes only those that no read has pinned. For one thread at a time."""
 
     def __cinit__(self, files, bint direct, str advice):
-        cdef const uint64_t[:, ::1] table = files.table
+        cdef const int64_t[:, ::1] table = files.table
         cdef bytes names = files.names
         self.files = files  # owns what the two pointers point to
         self.names = names
@@ -122,7 +135,6 @@ cdef class Descriptors:
         cdef const char *name = self.names + known.name_offset
         cdef char[MAX_PATH] numbered
         cdef struct_stat status
-        cdef uint64_t modified_ns
         cdef int fd = -1, code = 0
         if known.block >= 0:
             if snprintf(numbered, MAX_PATH, "%s%lld", name, <long long>known.block) >= MAX_PATH:
@@ -142,13 +154,10 @@ cdef class Descriptors:
             code = errno
         elif status.st_size != known.size:
             code = RESIZED
-        else:
-            # Either change alone is harmless: `touch` moves the time, and some network mounts renumber inodes.
-            modified_ns = <uint64_t>status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec
-            if known.block < 0 and status.st_ino != known.inode and modified_ns != known.modified_ns:
-                code = REPLACED
-            elif entry.alignment > MAX_ALIGNMENT:
-                code = self.make_buffered(entry)
+        elif was_written(known, &status):
+            code = REPLACED
+        elif entry.alignment > MAX_ALIGNMENT:
+            code = self.make_buffered(entry)
         if code:
             unistd.close(fd)
             entry.fd = -1
@@ -192,6 +201,21 @@ cdef class Descriptors:
             return errno
         return RESIZED if status.st_size < entry.size else 0
 
+    cdef int check_unchanged(self, int64_t file) noexcept nogil:
+        """After reads of a file without checksums. A write moves the times before it changes any byte."""
+        cdef const Known *known = &self.known[file]
+        cdef struct_stat status
+        if known.changed_ns == UNWATCHED:
+            return 0
+        if self.entry_of[file]:
+            if fstat(self.entries[self.entry_of[file] - 1].fd, &status) != 0:
+                return errno
+        elif stat(self.names + known.name_offset, &status) != 0:
+            return errno
+        if status.st_size != known.size:
+            return RESIZED
+        return REPLACED if was_written(known, &status) else 0
+
     cdef int make_buffered(self, OpenFile *entry) noexcept nogil:
         if fcntl.fcntl(entry.fd, fcntl.F_SETFL, fcntl.fcntl(entry.fd, fcntl.F_GETFL) & ~fcntl.O_DIRECT) != 0:
             return errno
@@ -214,10 +238,10 @@ cdef class Descriptors:
         path = self.files.path(file)
         if code > 0:
             return storage_error(code, f"read {path} at byte {offset}")
-        change = "was replaced"
+        change = "was replaced, written to or touched"
         if code == RESIZED:
             change = f"was truncated or changed size (it had {self.known[file].size} bytes)"
         return StorageError(
             f"cannot read {path} at byte {offset}: the file {change} after the dataset was opened. "
-            "Shards must stay as they are during a run: restore it, and open the dataset again."
+            "Shards must stay as they are during a run: see that it is right, and open the dataset again."
         )

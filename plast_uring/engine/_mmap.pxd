@@ -33,6 +33,7 @@ cdef class MmapEngine(Engine):
     cdef int64_t viewed_file
 
     cdef bint copy_cached(self, Job *job, const bint *interrupted) noexcept nogil
+    cdef list mismatches_in_view(self, int64_t offset, int64_t piece, int64_t stride, int64_t count)
     cdef int map(self, int64_t file, OpenFile **source_out) noexcept nogil
     cdef Py_ssize_t announce(self, const Job *job, Py_ssize_t index) noexcept nogil
     cdef void will_need(self, char *mapping, int64_t start, int64_t end) noexcept nogil

@@ -2,13 +2,14 @@
 
 cimport cython
 from libc.errno cimport EIO, errno
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 from posix cimport mman
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from ._base cimport Engine, Extent, Job, fail
 from ._descriptors cimport ALL_PINNED, MAX_GAP, Descriptors, OpenFile
+from .._checksum cimport CHECKED_BLOCK
 from .._memory cimport map_file
 
 import numpy as np
@@ -21,9 +22,13 @@ cdef extern from "mapped_reads.h" nogil:
         size_t length
         const char *next_target
         const char *next_source
+        uint32_t *crcs
+        size_t before
+        size_t after
     void guard_install()
     bint guard_displaced()
     int copy_mapped(mapped_copy *copy)
+    int crc_mapped(const char *source, size_t length, uint32_t *out)
     int touch_mapped(const char *source, size_t length)
 
 cdef enum:
@@ -50,12 +55,13 @@ cdef class MmapEngine(Engine):
     because mincore and cachestat do not answer truthfully for other users' files or on overlayfs.
     """
 
-    def __cinit__(self, Descriptors descriptors, counters, str advice, int depth):
+    def __cinit__(self, Descriptors descriptors, counters, str advice, int depth, int64_t read_bytes=0):
+        """`read_bytes` is the size of all that it may be asked for, if that is less than all files."""
         self.attach(descriptors, counters, MAX_READ)
         self.advice = {"none": mman.MADV_NORMAL, "random": mman.MADV_RANDOM, "sequential": mman.MADV_SEQUENTIAL}[advice]
         self.depth = depth
         self.page_size = sysconf(_SC_PAGESIZE)
-        self.limit_tables = descriptors.files.total_bytes > <int64_t>MAX_TABLES * TABLE_SPAN
+        self.limit_tables = (read_bytes or descriptors.files.total_bytes) > <int64_t>MAX_TABLES * TABLE_SPAN
         guard_install()
 
     @property
@@ -67,8 +73,24 @@ cdef class MmapEngine(Engine):
         """Read-only bytes of a file's mapping, which stay valid after `close`.
 
         They span `count` pieces that begin `stride` apart. Only the pieces are brought in from the disk, and only
-        until `interrupt`.
+        until `interrupt`. They are checked now, and not when they are used.
         """
+        mapped = self.unchecked_view(file, offset, piece, stride, count)
+        if self.descriptors.known[file].checked_size:
+            for _, start, length, _ in (wrong := self.mismatches_in_view(offset, piece, stride, count)):
+                self.descriptors.files.read_again(file, start, np.empty(length, np.uint8))
+            if wrong:  # the file is right now, so map it anew
+                self.viewed = None
+                self.descriptors.close()
+                self.sums_reader.descriptors.close()
+                mapped = self.unchecked_view(file, offset, piece, stride, count)
+                for _, start, _, _ in self.mismatches_in_view(offset, piece, stride, count):
+                    raise self.descriptors.error(EIO, file, start)
+        elif code := self.descriptors.check_unchanged(file):
+            raise self.descriptors.error(code, file, offset)
+        return mapped
+
+    def unchecked_view(self, int64_t file, int64_t offset, int64_t piece, int64_t stride, int64_t count):
         self.ensure_usable()
         if min(piece, stride, count) < 1:
             raise ValueError("a view cannot be empty")
@@ -110,6 +132,27 @@ cdef class MmapEngine(Engine):
     def close(self):
         self.viewed = None
         Engine.close(self)
+
+    cdef list mismatches_in_view(self, int64_t offset, int64_t piece, int64_t stride, int64_t count):
+        if stride <= piece:
+            piece, count = (count - 1) * stride + piece, 1
+        cdef int64_t[::1] storage = np.empty(sizeof(Extent) // 8 * count, np.int64)
+        cdef Extent *extents = <Extent *>&storage[0]
+        cdef int64_t i, start = 0, end, file = self.viewed_file
+        cdef int failed = 0
+        for i in range(count):
+            extents[i] = Extent(file, offset + i * stride, piece, 0, NULL)
+        _crcs = self.with_room_for_crcs(extents, count)
+        with nogil:
+            for i in range(count):
+                start, end = extents[i].offset - extents[i].offset % CHECKED_BLOCK, extents[i].offset + piece
+                end = min(end + (-end & (CHECKED_BLOCK - 1)), self.descriptors.known[file].checked_size)
+                failed = self.interrupted or crc_mapped(self.viewed.address + start, end - start, extents[i].crcs)
+                if failed:
+                    break
+        if failed and not self.interrupted:
+            raise self.descriptors.error(EIO, file, start)
+        return [] if failed else self.mismatches(extents, count)
 
     cdef void run(self, Job *job) noexcept nogil:
         cdef const Extent *first
@@ -217,13 +260,15 @@ cdef class MmapEngine(Engine):
         cdef const Extent *following
         cdef mapped_copy copy
         cdef Py_ssize_t i
+        cdef int64_t end, checked_size = self.descriptors.known[source.file].checked_size
         for i in range(job.issued, job.issued + count):
             extent = following = &job.extents[i]
             if i + 1 < job.count and job.extents[i + 1].file == extent.file:
                 following += 1
             copy.target, copy.next_target = job.slot + extent.place, job.slot + following.place
             copy.source, copy.next_source = source.mapping + extent.offset, source.mapping + following.offset
-            copy.length = extent.length
+            copy.length, copy.crcs, end = extent.length, extent.crcs, extent.offset + extent.length
+            copy.before, copy.after = extent.offset % CHECKED_BLOCK, min(-end & (CHECKED_BLOCK - 1), checked_size - end)
             if copy_mapped(&copy):
                 return self.descriptors.check_size(source) or EIO
         job.issued += count

@@ -13,6 +13,7 @@ from . cimport liburing as uring
 from ._base cimport MAX_JOBS, Engine, Extent, Job, fail
 from ._descriptors cimport ALL_PINNED, MAX_ALIGNMENT, MAX_GAP, RESIZED, Descriptors, OpenFile
 from ._mmap cimport FAULT_PAGES, MmapEngine, thread_usage
+from .._checksum cimport CHECKED_BLOCK, crc_blocks
 
 import os
 
@@ -266,7 +267,7 @@ cdef class UringEngine(Engine):
         """Returns False if the read has to wait for others to finish."""
         cdef Read *read = &self.reads[self.reads_head % self.reads_size]
         cdef const Extent *first = &job.extents[job.issued]
-        cdef int64_t end, alignment
+        cdef int64_t end, alignment, checked_size = self.descriptors.known[first.file].checked_size
         cdef int code = self.descriptors.pin(first.file, &read.source)
         if code == ALL_PINNED:
             return False
@@ -279,6 +280,9 @@ cdef class UringEngine(Engine):
         read.extents = first
         read.count = self.neighbours(job, job.issued, max(alignment - 1, MAX_GAP), &end)
         read.offset = first.offset - first.offset % alignment
+        if checked_size:  # a checksum needs all of its block
+            read.offset -= read.offset % CHECKED_BLOCK
+            end = min(round_up(end, CHECKED_BLOCK), checked_size)
         read.needed = end - read.offset
         read.length = round_up(read.needed, alignment)
         read.target = job.slot + first.place
@@ -385,11 +389,16 @@ cdef class UringEngine(Engine):
     cdef void finish(self, Read *read, int code) noexcept nogil:
         cdef const Extent *extent
         cdef Py_ssize_t i
+        cdef int64_t start, end
         if code:
             fail(read.job, code, read.source.file, max(read.offset + read.arrived, read.extents[0].offset))
-        elif read.staged:
-            for i in range(read.count):
-                extent = &read.extents[i]
+        for i in range(0 if code else read.count):
+            extent = &read.extents[i]
+            if extent.crcs != NULL:
+                start = extent.offset - extent.offset % CHECKED_BLOCK - read.offset
+                end = min(round_up(extent.offset + extent.length, CHECKED_BLOCK) - read.offset, read.needed)
+                crc_blocks(read.target + start, end - start, extent.crcs)
+            if read.staged:
                 memcpy(read.job.slot + extent.place, read.target + (extent.offset - read.offset), extent.length)
         read.source.pins -= 1
         read.job.pending -= 1

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .._checksum import BLOCK
 from ..config import Config
 from ..errors import BackendError
 from . import machine
@@ -79,6 +80,15 @@ class Backend:
         advice, depth = self._config.advice, self._config.queue_depth
         if advice == "auto":
             advice = "sequential" if in_order else "random"
+        engine = self._open(ring, counters, advice, depth)
+        if checked := self._files.checked_bytes:
+            # Checksums are small and read again and again, so they come from the page cache, whatever the backend.
+            descriptors = Descriptors(self._files, False, advice)
+            reader = MmapEngine(descriptors, Counters().values, advice, depth, 4 * (checked // BLOCK + 1))
+            engine.read_checksums_with(reader)
+        return engine
+
+    def _open(self, ring: Ring, counters: Counters, advice: str, depth: int) -> Engine:
         if self.name == "uring":
             descriptors = Descriptors(self._files, bool(self._direct), advice)
             try:

@@ -2,6 +2,7 @@
 #pragma once
 #include <string.h>
 
+#include "../checksum.h"
 #include "../guard.h"
 
 #define CACHE_LINE 64
@@ -14,7 +15,32 @@ struct mapped_copy {
     size_t length;
     const char *next_target; /* of the copy that follows. These two are only prefetched, so they may point anywhere */
     const char *next_source;
+    uint32_t *crcs; /* or NULL. For the blocks that the copy touches, which take in so many bytes before and after it: */
+    size_t before;
+    size_t after;
 };
+
+/* The CRCs are of the copy, as the file may change at any time. Only the rest of its first and last block is not. */
+static inline void take_crcs(const struct mapped_copy *copy)
+{
+    const ptrdiff_t length = copy->length, end = length + copy->after;
+    uint32_t *out = copy->crcs;
+    for (ptrdiff_t at = -(ptrdiff_t)copy->before; at < end;) {
+        ptrdiff_t size = at < 0 ? 0 : (length - at) / CHECKED_BLOCK * CHECKED_BLOCK;
+        if (size) {
+            crc_blocks(copy->target + at, size, out);
+            out += size / CHECKED_BLOCK;
+        } else {
+            char block[CHECKED_BLOCK];
+            size = end - at < CHECKED_BLOCK ? end - at : CHECKED_BLOCK;
+            const ptrdiff_t first = at < 0 ? 0 : at, last = at + size < length ? at + size : length;
+            memcpy(block, copy->source + at, size);
+            memcpy(block + (first - at), copy->target + first, last - first);
+            *out++ = crc_of(block, size);
+        }
+        at += size;
+    }
+}
 
 /* Both ends of a row are far from the CPU, and its prefetcher stops at every page. So each line that is copied asks
  * for the same line of the next row: that takes a third off the time of memcpy. */
@@ -27,7 +53,16 @@ static void run_mapped_copy(void *argument)
         __builtin_prefetch(copy.next_target + done, 1, 2);
         memcpy(copy.target + done, copy.source + done, CACHE_LINE);
     }
+    __builtin_prefetch(copy.next_source + done, 0, 2);
     memcpy(copy.target + done, copy.source + done, copy.length - done);
+    if (copy.crcs) {
+        for (size_t ahead = CACHE_LINE; ahead < CHECKED_BLOCK; ahead += CACHE_LINE) {
+            __builtin_prefetch(copy.next_source + done + ahead, 0, 2);
+            if (copy.before)
+                __builtin_prefetch(copy.next_source - ahead, 0, 2);
+        }
+        take_crcs(&copy);
+    }
 }
 
 /* Returns 0, or -1 if the source could not be read. */
@@ -50,6 +85,19 @@ static void run_touch(void *argument)
     for (size_t i = 0; i < range->length; i += SMALLEST_PAGE)
         (void)source[i];
     (void)source[range->length - 1];
+}
+
+static void run_crcs(void *argument)
+{
+    const struct mapped_copy *range = argument;
+    crc_blocks(range->source, range->length, range->crcs);
+}
+
+/* Returns 0, or -1 if the range could not be read. */
+static inline int crc_mapped(const char *source, size_t length, uint32_t *out)
+{
+    struct mapped_copy range = {.source = source, .length = length, .crcs = out};
+    return guarded_call(run_crcs, &range);
 }
 
 /* Takes the page faults of a range that is not empty. Returns 0, or -1 if it could not be read. */

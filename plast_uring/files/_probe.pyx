@@ -49,7 +49,7 @@ def read(bytes names, const int64_t[:, ::1] table, const int64_t[:, :, ::1] rang
         for i in range(table.shape[0]):
             fd = fcntl.open(name, fcntl.O_RDONLY | fcntl.O_CLOEXEC)
             fine = fd >= 0 and fstat(fd, &status) == 0 and status.st_size == table[i, 0]
-            fine = fine and (<int64_t>status.st_ino == table[i, 1] or nanoseconds(status.st_mtim) == table[i, 2])
+            fine = fine and nanoseconds(status.st_mtim) == table[i, 2] and nanoseconds(status.st_ctim) == table[i, 3]
             for j in range(ranges.shape[1]):
                 length, place = ranges[i, j, 1], ranges[i, j, 2]
                 fine = fine and length >= 0 and 0 <= place <= out.shape[0] - length

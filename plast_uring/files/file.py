@@ -84,11 +84,11 @@ class File(NamedTuple):
             out.cast("B")[:] = self.status.read(offset, offset + out.nbytes)
             return
         with trying_to(f"read {self.path} at byte {offset}"), open(self.path, "rb", buffering=0) as file:
-            same = self._is_still(os.fstat(file.fileno()))
             file.seek(offset)
-            while same and out.nbytes and (count := file.readinto(out)):
+            while out.nbytes and (count := file.readinto(out)):
                 out = out[count:]
-        if out.nbytes:
+            same = self._is_still(os.fstat(file.fileno()))  # afterwards: a write moves the times before any byte
+        if out.nbytes or not same:
             raise _changed(f"{self.path} at byte {offset}")
 
     def read_json(self) -> Any:
@@ -131,8 +131,8 @@ class File(NamedTuple):
         return self.path
 
     def _is_still(self, now: Status) -> bool:
-        known = self.status
-        return now.st_size == known.st_size and (now.st_ino == known.st_ino or now.st_mtime_ns == known.st_mtime_ns)
+        """The inode's number tells nothing: ext4 reuses it for a new file, and some mounts renumber an old one."""
+        return [now.st_size, now.st_mtime_ns, now.st_ctime_ns] == self.stamp
 
 
 @dataclass(frozen=True)
@@ -190,6 +190,6 @@ class Folder:
 
 def _changed(place: str) -> DataError:
     return DataError(
-        f"cannot read {place}: the file was truncated or replaced after the dataset was opened. "
-        "Restore it, and open the dataset again."
+        f"cannot read {place}: the file was truncated, replaced, written to or touched after the dataset was opened. "
+        "See that it is right, and open the dataset again."
     )

@@ -3,13 +3,14 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._gather import copy_ranges
 from . import _probe, parallel
+from .checksums import CheckedFile, Checksums
 from .file import File, Stat, Status
 from .paths import any_remote
 from .remote import Url
@@ -18,22 +19,61 @@ _PARTS = 32  # into which the files are cut for the threads
 _MIN_PART = 16
 
 
+class Sidecars(NamedTuple):
+    """The `Checksums` of each file in a list, as columns."""
+
+    files: "FileList"
+    offsets: NDArray[np.int64]  # -1 for a file without checksums, whose other columns mean nothing
+    salts: NDArray[np.uint64]
+
+
 class FileList:
     """Files as they were when the dataset was opened."""
 
-    def __init__(self, paths: Sequence[str], table: NDArray[np.int64]) -> None:
+    def __init__(self, paths: Sequence[str], table: NDArray[np.int64], sidecars: Sidecars | None = None) -> None:
         self.paths = paths  # those of remote files are `Url`s, which know their objects
         self.table = table  # a row of `Stat` for each
+        self.sidecars = sidecars
+
+    @staticmethod
+    def of(files: Sequence[File]) -> "FileList":
+        found = FileList([f.path for f in files], np.array([row(f.status) for f in files], np.int64).reshape(-1, 4))
+        if any(isinstance(file, CheckedFile) for file in files):
+            own = [f.checksums if isinstance(f, CheckedFile) else Checksums(f, -1, 0) for f in files]
+            sidecars, offsets, salts = zip(*own, strict=True)
+            found.sidecars = Sidecars(FileList.of(sidecars), np.array(offsets, np.int64), np.array(salts, np.uint64))
+        return found
+
+    @staticmethod
+    def joined(parts: "Sequence[FileList]") -> "FileList":
+        whole = FileList([path for part in parts for path in part.paths], np.concatenate([p.table for p in parts]))
+        if any(part.sidecars for part in parts):
+            own = [p.sidecars or Sidecars(p, np.full(len(p), -1), np.zeros(len(p), np.uint64)) for p in parts]
+            files, offsets, salts = zip(*own, strict=True)
+            whole.sidecars = Sidecars(FileList.joined(files), np.concatenate(offsets), np.concatenate(salts))
+        return whole
+
+    def first(self, count: int) -> "FileList":
+        own = self.sidecars and Sidecars(
+            self.sidecars.files.first(count), self.sidecars.offsets[:count], self.sidecars.salts[:count]
+        )
+        return FileList(self.paths[:count], self.table[:count], own)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, number: int) -> File:
-        path = self.paths[number]
-        if isinstance(path, Url):
-            return File.at(path)
-        size, inode, *times = self.table[number].tolist()
-        return File(path, Stat(size, inode % 2**64, *times))
+        """A `CheckedFile`, if it has checksums."""
+        path, (size, inode, *times) = self.paths[number], self.table[number].tolist()
+        file = File.at(path) if isinstance(path, Url) else File(path, Stat(size, inode % 2**64, *times))
+        if self.sidecars is None or self.sidecars.offsets[number] < 0:
+            return file
+        files, offsets, salts = self.sidecars
+        return CheckedFile.of(file, Checksums(files[number], int(offsets[number]), int(salts[number])))
+
+    @property
+    def are_checked(self) -> NDArray[np.bool_]:
+        return np.zeros(len(self), np.bool_) if self.sidecars is None else self.sidecars.offsets >= 0
 
     @property
     def sizes(self) -> NDArray[np.int64]:
@@ -59,7 +99,11 @@ class FileList:
 
     def _fill(self, ranges: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
         def read_part(part: slice) -> None:
-            if remote or not _probe.read(_names(self.paths[part]), self.table[part], ranges[part], out):
+            if (
+                remote
+                or self.sidecars
+                or not _probe.read(_names(self.paths[part]), self.table[part], ranges[part], out)
+            ):
                 for number in range(len(self))[part]:
                     file = self[number]
                     for offset, length, place in ranges[number].tolist():

@@ -58,6 +58,8 @@ def describe(source: Any, config: Config, **options: Any) -> Layout:
             raise ArgumentError(f"{request.place} holds {layout.dtype} tokens, not {request.dtype}. Leave dtype out.")
         layouts.append((request.place, dataclasses.replace(layout, cache=request.cache)))
     joined = _join(layouts)
+    if config.verify is True:
+        joined.require_checksums()
     if len(layouts) > 1 and len(source if isinstance(source, list | tuple) else [source]) == 1:
         for path, times in collections.Counter(joined.shards.files.paths).most_common(1):
             if times > 1:
@@ -102,7 +104,9 @@ def identify(
             raise ArgumentError(f"{name} must be a name such as {example!r}, not {value!r}")
     stored = None if dtype is None else arguments.integer_dtype("dtype", dtype)
     cache = Cache(config.cache_dir, config.cache_size)
-    blank = Request(None, [], split, cache=cache, dtype=stored, format=format, column=column)
+    blank = Request(
+        None, [], split, cache=cache, dtype=stored, format=format, column=column, verify=bool(config.verify)
+    )
     # Megatron's users name a pair of files by its prefix.
     matches = finder.expand("source", source, remote.Opener(storage_options, config), implied_suffix=".idx")
     for request in finder.selections(matches, blank):

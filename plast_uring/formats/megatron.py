@@ -211,7 +211,7 @@ class _Index:
         self._plain = self._check()
 
     def span(self, document: int) -> tuple[int, int]:
-        _, places, unit, _ = self.boundaries()
+        _, places, unit, *_ = self.boundaries()
         start, end = [*(places[document : document + 2] // unit).tolist(), self.tokens][:2]
         return start, end
 
@@ -227,7 +227,7 @@ class _Index:
 
     def scan_of(self, first: int, stop: int) -> Scan:
         """Some of the documents, as those of a shard of their own."""
-        _, places, unit, _ = self.boundaries()
+        _, places, unit, *_ = self.boundaries()
         own = np.append(places[first : stop + 1] // unit, self.tokens)[: stop - first + 1]
         return Scan({}, {"documents": own - own[0]})
 

@@ -12,7 +12,7 @@ from ..dataset.block_sizes import grid_for
 from ..dataset.blocks.feeder import Feeder
 from ..dataset.extents import ExtentMap
 from ..deliver import Delivery, IdCheck, Output, Rows, Writer, settle
-from ..engine import Backend, Counters, Engine, Files, MmapEngine, Ring
+from ..engine import Backend, Counters, Engine, MmapEngine, Ring
 from ..errors import ArgumentError, PlastError
 from ..files.cache import Cache
 from ..order import Cursor, Schedule
@@ -64,6 +64,9 @@ class ChunkReader:
         self._config = config = settings.config
         self.row_bytes = output.row_bytes
         self.fetches = any(source.layout.is_remote for source in sources)
+        self.is_checked = bool(config.verify) and all(source.layout.is_checked for source in sources)
+        for source in sources if config.verify is True else ():
+            source.layout.require_checksums()
         self._widths = np.array([source.dtype.itemsize for source in sources], np.int64)
         self._highest = np.array([min(s.highest_id, int(np.iinfo(output.dtype).max)) for s in sources], np.uint64)
         self._sources = None if len(sources) == len(schedule.editions) else schedule.sources
@@ -73,10 +76,10 @@ class ChunkReader:
             for own in zip(sources, firsts, strict=True)
         ]
         cache = Cache(config.cache_dir, config.cache_size)
-        self._extents = ExtentMap([source.layout for source in sources], cache, grids)
+        self._extents = ExtentMap([source.layout for source in sources], cache, grids, bool(config.verify))
         if schedule.shuffle == "block":
             self._extents.require_room(min(schedule.lanes, schedule.batch_size))
-        self.files = Files.from_columns(*self._extents.files())
+        self.files = self._extents.files()
         views = not settings.copy and not schedule.shuffle and not steps.names and sources[0].layout.in_place
         views &= output.dtype == output.stored_dtype and not output.needs_documents and settings.target.takes_views
         views &= not steps.samples.is_scattered

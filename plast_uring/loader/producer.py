@@ -90,7 +90,7 @@ class Producer(Generic[Position]):
         self._hold(position)
 
     def stats(self) -> dict[str, Any]:
-        return {"backend": self.backend, "batches": self.handed_out, "wait_seconds": self._waited_s}
+        return {"backend": self.backend, "checked": False, "batches": self.handed_out, "wait_seconds": self._waited_s}
 
     def stop(self) -> None:
         """Tell the threads to end. Safe from any thread."""

@@ -125,6 +125,7 @@ class ShardProducer(Producer[Cursor]):
     def stats(self) -> dict[str, Any]:
         values = np.sum([counters.values for counters in (self._own_counters, *self._counters)], axis=0)
         totals = super().stats() | dict(zip(Counters.NAMES, values.tolist(), strict=True))
+        totals["checked"] = self._chunks.is_checked
         if self.steps.names:
             drawn = self.steps.schedule.drawn(self.position)
             totals["sources"] = {name: self._given_by(i, drawn[i]) for i, name in enumerate(self.steps.names)}

@@ -176,7 +176,7 @@ def keeps_short_rows(data: Sources, settings: Settings, order: int) -> bool:
 
 def samples_for(sources: Sequence[Source], data: Sources, settings: Settings, output: Output, order: int) -> Samples:
     short_rows = keeps_short_rows(data, settings, order)
-    return samples_of(sources, output, settings.packing, settings.config.cache_dir, short_rows=short_rows)
+    return samples_of(sources, output, settings.packing, settings.config, short_rows=short_rows)
 
 
 def edition_of(samples: Samples, number: int, parts: int, first_epoch: int) -> Edition:

@@ -5,6 +5,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from ._shards cimport shard_of
+from .._checksum cimport CHECKED_BLOCK, crc_of, place_mask
 
 import numpy as np
 
@@ -30,6 +31,10 @@ cdef struct Table:  # a shard's `Boundaries`. The arrays may be unaligned, and n
     const char *lengths  # or NULL
     int64_t count
     int64_t unit  # 0 if the table is not mapped
+    const char *file  # that `places` lies in, if it has checksums; else NULL
+    int64_t file_size
+    const char *checksums
+    uint64_t salt
 
 cdef struct Span:
     int64_t start
@@ -192,12 +197,31 @@ cdef inline void end_at(Cutting *job, int64_t column) noexcept nogil:
     job.runs_on[job.row] = column != job.length
 
 
+cdef inline bint is_intact(const Table *table, int64_t i, int64_t *checked) noexcept nogil:
+    """Whether places i and i + 1 match their checksums. The blocks before `checked` are taken to, and it moves on.
+
+    Nothing else needs a check: a search only finds these two, and a length is only compared with them.
+    """
+    cdef int64_t start = table.places - table.file + 8 * max(i, 0)
+    cdef int64_t end = table.places - table.file + 8 * min(i + 2, table.count)
+    cdef int64_t at = max(checked[0], start - start % CHECKED_BLOCK)
+    cdef uint32_t stored
+    while at < end:
+        memcpy(&stored, table.checksums + 4 * (at // CHECKED_BLOCK), 4)
+        stored ^= place_mask(table.salt, at // CHECKED_BLOCK)
+        if crc_of(table.file + at, min(<int64_t>CHECKED_BLOCK, table.file_size - at)) != stored:
+            return False
+        at += CHECKED_BLOCK
+    checked[0] = at
+    return True
+
+
 cdef bint cut_by_tables(Cutting *job, int64_t first, int64_t stop, int64_t column, Search search) noexcept nogil:
     """For the tokens that a row has from a column on. Returns False at a damaged entry.
 
     Each document that they touch is checked against its neighbours.
     """
-    cdef int64_t token = first, start, size, i, begin, end
+    cdef int64_t token = first, start, size, i, begin, end, checked
     cdef int32_t length
     cdef const Table *table
     job.shard = search.shard
@@ -207,9 +231,12 @@ cdef bint cut_by_tables(Cutting *job, int64_t first, int64_t stop, int64_t colum
             finish_searches(job, &search, 1)
         table, start = &job.tables[job.shard], job.starts[job.shard]
         size = (job.starts[job.shard + 1] - start) * table.unit
-        i = search.low
+        i, checked = search.low, 0
         while token < min(stop, job.starts[job.shard + 1]):
             begin, end = place(table, i, size), place(table, i + 1, size)
+            # A search that a passing fault has misled may have stopped past the token.
+            if table.file != NULL and not (is_intact(table, i, &checked) and begin <= (token - start) * table.unit):
+                return False
             if not 0 <= begin <= end <= size or end % table.unit or (i < 0 and table.lengths and end):
                 return False
             if table.lengths and i >= 0:

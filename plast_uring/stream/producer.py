@@ -92,6 +92,8 @@ def _check(settings: Settings) -> None:
     """An endless stream of new arrays is the same under any `repeat`, `drop_last` and `copy`."""
     if settings.max_seq_len is not None or settings.order == 2:
         raise ArgumentError("max_seq_len and order=2 are for token shards. Leave them out, or pretokenize the text.")
+    if settings.config.verify is True:
+        raise ArgumentError("verify is True, but text has no checksums. Pretokenize it, or set verify to 'auto'.")
     if settings.packing != "concat":
         raise ArgumentError(f"a TextStream has only packing='concat'. For {settings.packing!r}, pretokenize the text.")
     if settings.shuffle == "full":

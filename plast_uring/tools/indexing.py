@@ -1,4 +1,4 @@
-"""Writing the offline index of a folder of Parquet, Arrow, Vortex or JSON Lines files."""
+"""Writing the offline index of a folder of Parquet, Arrow, Vortex or JSON Lines files, or our checksums."""
 
 import dataclasses
 import functools
@@ -9,18 +9,19 @@ from .. import arguments
 from ..config import Config
 from ..errors import ArgumentError, MissingError, trying_to
 from ..files import File, Folder, finder, paths
-from ..formats import identify, modules
+from ..formats import identify, modules, native
 from ..formats.layout import Request
 from ..formats.tables import columns, offline_index, scan_file, token_scan
 from ..formats.tables.scan_file import Scan
 from ..formats.tables.table import Table
 from ..text import json_array, opening
 from . import json_lines
+from .adding_checksums import add_checksums
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    index: str
+    index: str  # in our format the manifest, and `files` counts the sidecars that were written
     format: str
     files: int
     rows: int
@@ -45,6 +46,8 @@ def write_index(place: arguments.PathLike, format: str | None, column: str | Non
         return [summary for path in inner for summary in write_index(path, format, column)]
     if format != json_lines.NAME:
         ((module, request),) = identify(folder, Config(), format=format)
+        if module.NAME == native.NAME:
+            return [_add_checksums(request, column)]
         if module.NAME in formats():
             return [_index_tables(module, request, column)]
         if not module.RANK or request.candidates(module.SUFFIXES):
@@ -59,6 +62,16 @@ def write_index(place: arguments.PathLike, format: str | None, column: str | Non
     return [
         _write(folder, json_lines.NAME, "rows", None, found, [functools.partial(_count_lines, file) for file in found])
     ]
+
+
+def _add_checksums(request: Request, column: str | None) -> Summary:
+    if column is not None:
+        raise ArgumentError(f"{request.place} is in the {native.NAME} format, without columns. Leave --column out.")
+    if not request.has(native.manifest.NAME):
+        native.describe(request)  # says what is wrong
+    written, content = add_checksums(request.place)
+    documents, tokens = (sum(getattr(shard, key) for shard in content.shards) for key in ("documents", "tokens"))
+    return Summary(Folder.at(request.place) / native.manifest.NAME, native.NAME, written, documents, None, tokens)
 
 
 def _index_tables(module: Any, request: Request, column: str | None) -> Summary:

@@ -112,7 +112,7 @@ def _own_checks(request: Request, given: Tokenizer | None, limit: int | None) ->
 
     def check(entry: manifest.ShardEntry, report: Report) -> None:
         report.shards = 1
-        (shard,) = native.shards(folder, manifest.Columns.of([entry]), dtype.itemsize, True)
+        (shard,) = native.shards(folder, manifest.Columns.of([entry]), dtype.itemsize, True, verify=False)
         for name, checksum in entry.files().items():
             if not name.endswith(native.TOKENS):  # those are compared as they are read
                 _compare(folder.file(name), {"xxh3_64": checksum}, report)

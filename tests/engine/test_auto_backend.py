@@ -44,7 +44,7 @@ def make_cold(path):
 
 
 def files_of(paths):
-    return Files((str(path), (status := path.stat()).st_size, status.st_ino, status.st_mtime_ns) for path in paths)
+    return Files((str(path), (status := path.stat()).st_size, status.st_mtime_ns, status.st_ctime_ns) for path in paths)
 
 
 def auto_engine(files, retry_bytes, depth=4, kind=None, counters=None):
@@ -212,7 +212,7 @@ def test_a_truncated_file_gives_what_io_uring_gives(rig, size):
     assert outcome(rig.engine) == whole and not rig.used_ring()
     os.truncate(rig.paths[0], size)
     expected = outcome(plain)
-    assert expected == whole if size > ROWS * PAGE else "truncated" in expected
+    assert "truncated" in expected
     assert outcome(rig.engine) == expected
     plain.close()
 

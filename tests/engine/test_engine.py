@@ -105,7 +105,7 @@ def test_a_file_that_cannot_be_opened_with_o_direct_is_read_buffered():
     if machine.direct_alignment(path) is not None or not Path(path).exists():
         pytest.skip("needs sysfs")
     status = Path(path).stat()
-    engine = uring_engine(Files([(path, status.st_size, status.st_ino, status.st_mtime_ns)]), True)
+    engine = uring_engine(Files([(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)]), True)
     assert read_range(engine, 0, 1, 4).tobytes() == b"0:00"
     engine.close()
 

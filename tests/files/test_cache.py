@@ -21,7 +21,7 @@ import plast_uring as pu
 from plast_uring.dataset.blocks import feeder
 from plast_uring.dataset.blocks.cached import CachedBlocks
 from plast_uring.dataset.extents import ExtentMap
-from plast_uring.engine import Backend, Counters, Files, Ring
+from plast_uring.engine import Backend, Counters, Ring
 from plast_uring.files import lock
 from plast_uring.files.cache import Cache, key
 from plast_uring.files.remote import retrying
@@ -120,7 +120,7 @@ def test_blocks_are_decoded_ahead_of_need(source, before_decoding):
     assert [thread for thread in threads if thread.is_alive()] == []
 
 
-@pytest.mark.parametrize("limit", [816, 5000])
+@pytest.mark.parametrize("limit", [824, 5000])
 def test_the_limit_holds_and_the_batches_are_right(source, cache_dir, config, monkeypatch, limit):
     data, peaks, reserve = pu.open_dataset(source), [], Cache._reserve
     (mine := Path(Cache(str(cache_dir), 1).folder, "notes.txt")).touch()
@@ -148,11 +148,11 @@ def _unless_gone(look, paths):
 
 def test_a_limit_that_is_too_small_is_refused_with_the_minimum(source):
     data = pu.open_dataset(source)
-    with raises(ValueError, "cache_size", "at least 816 bytes"):
-        loader(data, pu.Config(cache_size=815))
+    with raises(ValueError, "cache_size", "at least 824 bytes"):
+        loader(data, pu.Config(cache_size=823))
     extents = ExtentMap([data._source.layout], Cache(pu.Config().cache_dir, 5000))
     extents.require_room(6)
-    with raises(ValueError, "7 lanes", "at least 5664 bytes"):
+    with raises(ValueError, "7 lanes", "at least 5720 bytes"):
         extents.require_room(7)
     assert data._source.layout.block_tokens == 200
 
@@ -330,7 +330,7 @@ def test_without_locks_blocks_and_plans_are_right(source, config, no_flock):
 
 def feeder_for(layouts, config):
     extents = ExtentMap(layouts, Cache(config.cache_dir, config.cache_size))
-    backend = Backend(Files.from_columns(*extents.files()), config, prefer_mmap=False)
+    backend = Backend(extents.files(), config, prefer_mmap=False)
     return extents, feeder.Feeder(backend.open(Ring(1, 1), Counters(), in_order=False), extents.blocks, config)
 
 

@@ -56,7 +56,7 @@ def test_other_tools_shards(name, config):
 def test_our_files_are_bare_tokens_and_megatrons_index(tmp_path, dtype, code):
     pretokenize(write_jsonl(tmp_path / "in.jsonl", ["ab", "cde"]), tmp_path / "out", dtype=dtype)
     files, width = contents(tmp_path / "out"), np.dtype(dtype).itemsize
-    assert sorted(files) == ["manifest.json", "shard_00000.bin", "shard_00000.idx"]
+    assert sorted(files) == ["manifest.json", *(f"shard_00000.{kind}" for kind in ("bin", "crc", "idx", "origins"))]
     assert np.frombuffer(files["shard_00000.bin"], dtype).tolist() == [97, 98, 256, 99, 100, 101, 256]
     index = b"MMIDIDX\0\0" + struct.pack("<QBQQ2i2q3q", 1, code, 2, 3, 3, 4, 0, 3 * width, 0, 1, 2)
     assert files["shard_00000.idx"] == index
@@ -120,7 +120,7 @@ def test_shards_without_their_manifest_are_unfinished(ours, dtype):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda m: m.update(version=2), "Upgrade"),
+        (lambda m: m.update(version=3), "Upgrade"),
         (lambda m: m.pop("format"), "not written by"),
         (lambda m: m.pop("dtype"), "lacks 'dtype'"),
         (lambda m: m.update(highest_id=70_000), "highest_id"),
@@ -152,7 +152,7 @@ def test_an_edited_manifest_opens_only_without_its_checksum(tmp_path):
     for change, words in (
         ({"shards": content["shards"][::-1]}, "edited"),
         ({"boundaries": False}, "edited"),
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
     ):
         (out / "manifest.json").write_text(json.dumps(content | change, indent=1) + "\n")
         with raises(ValueError, "manifest.json", words):

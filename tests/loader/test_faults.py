@@ -1,6 +1,7 @@
 """Damage in mid-run, limits, and the life of the background thread."""
 
 import dataclasses
+import functools
 import gc
 import os
 import pickle
@@ -55,6 +56,7 @@ def test_a_file_that_shrinks_gives_an_error_and_no_wrong_batch(tmp_path, config,
     loader = small_ring_loader(dataset, config, shuffle=shuffle)
     loop = iter(loader)
     seen = [next(loop)]
+    loader.state_dict()  # the first one samples the tokens
     os.truncate(tmp_path / "part_0.bin", size)
     with raises(OSError, "part_0.bin", "truncated"):
         for batch in loop:
@@ -62,7 +64,9 @@ def test_a_file_that_shrinks_gives_an_error_and_no_wrong_batch(tmp_path, config,
     with raises(OSError, "part_0.bin"):  # and not the end of the epoch
         next(loop)
     tokens.tofile(tmp_path / "part_0.bin")
-    assert np.array_equal(seen + list(loop), expected)
+    resumed = small_ring_loader(pu.open_dataset(tmp_path, dtype="u4"), config, shuffle=shuffle)
+    resumed.load_state_dict(loader.state_dict())
+    assert np.array_equal(seen + list(resumed), expected)
 
 
 @pytest.mark.parametrize(
@@ -82,20 +86,15 @@ def test_a_shard_that_changes_before_its_first_read(tmp_path, config, change, bu
         dataset.read(0, 2000)
 
 
-def test_touching_a_shard_is_harmless(tmp_path, config):
-    dataset = write_bare(tmp_path, np.arange(2000, dtype="u2"))
-    os.utime(tmp_path / "part_0.bin", (1, 1))
-    assert np.array_equal(np.ravel(list(small_ring_loader(dataset, config, shuffle=False))), dataset.read(0, 2000))
-
-
 @pytest.mark.parametrize("options", [{}, {"copy": False, "dtype": "stored"}])
 @pytest.mark.parametrize("dtype", ["uint16", "uint32"])
 def test_an_id_above_the_highest_names_its_shard_and_offset(tmp_path, config, options, dtype):
     corpus = write_jsonl(tmp_path / "a.jsonl", ["x" * 3999] * 3)
-    dataset = pretokenize(corpus, tmp_path / "out", shard_size=1, dtype=dtype)
+    pretokenize(corpus, tmp_path / "out", shard_size=1, dtype=dtype)
     shard = np.memmap(tmp_path / "out/shard_00001.bin", dtype, "r+")
     shard[2345] = 257
     shard.flush()
+    dataset = pu.open_dataset(tmp_path / "out", config=pu.Config(verify=False))
     words = ("shard_00001.bin", "id 257", "token 2345", f"byte {2345 * shard.itemsize}")
     loader = pu.Loader(dataset, seq_len=100, batch_size=4, shuffle=False, config=config, **options)
     assert len(take(loader, 15)) == 15
@@ -217,16 +216,17 @@ def test_a_shard_past_4_gib_with_more_than_2_to_the_32_samples(tmp_path, config)
     count = 2**33 + 12_345
     with open(tmp_path / "sparse.bin", "wb") as file:
         file.truncate(2 * count)
-    dataset = pu.open_dataset(tmp_path, dtype="u2")
+    opened = functools.partial(pu.open_dataset, tmp_path, dtype="u2")
     options = dict(
         seq_len=1, batch_size=2, output=["inputs", "sample_ids"], config=dataclasses.replace(config, ring_size=1)
     )
     for shuffle in (False, "full", "block"):
-        with pu.Loader(dataset, shuffle=shuffle, **options) as loader, open(tmp_path / "sparse.bin", "r+b", 0) as file:
+        with pu.Loader(opened(), shuffle=shuffle, **options) as loader, open(tmp_path / "sparse.bin", "r+b", 0) as file:
             step = len(loader) - 3
             samples = loader.batch_at(step)["sample_ids"]
             for value, sample in enumerate(samples, 1):
                 os.pwrite(file.fileno(), bytes([value, 1]), 2 * int(sample))
+        with pu.Loader(opened(), shuffle=shuffle, **options) as loader:
             loader.seek(step)
             batches = list(iter(loader))
         assert len(batches) == 3 and batches[0]["inputs"].tolist() == [[257], [258]]

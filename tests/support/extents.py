@@ -16,7 +16,7 @@ def write_files(folder):
     paths = [folder / f"{number}.bin" for number in range(len(data))]
     for path, content in zip(paths, data, strict=True):
         content.tofile(path)
-    return Files((str(p), p.stat().st_size, p.stat().st_ino, p.stat().st_mtime_ns) for p in paths), data
+    return Files((str(p), p.stat().st_size, p.stat().st_mtime_ns, p.stat().st_ctime_ns) for p in paths), data
 
 
 def page_aligned(size):

@@ -55,7 +55,9 @@ def build(folder):
     library = folder / "_uring.so"
     if not library.exists():
         (folder / "liburing.h").symlink_to(ROOT / "tests/support/simulated_liburing.h")
-        includes = [f"-I{path}" for path in (folder, ROOT / SOURCE.parent, sysconfig.get_path("include"))]
+        includes = [
+            f"-I{path}" for path in (folder, ROOT / SOURCE.parent, ROOT / "plast_uring", sysconfig.get_path("include"))
+        ]
         compiler = shlex.split(f"{os.environ.get('CC', 'cc')} {os.environ.get('CFLAGS', '')} -O0 -shared -fPIC")
         flags = ["-D_GNU_SOURCE", "-Werror=implicit-function-declaration", *includes]
         environment = os.environ | {"LD_PRELOAD": ""}  # the compiler needs no sanitizer

@@ -53,7 +53,7 @@ def test_any_flipped_bit_in_our_shards_is_found(tmp_path):
 def test_each_damaged_file_is_named(capsys, tmp_path):
     tokenizer, out = write_tokenizer(tmp_path / "t"), tmp_path / "out"
     pretokenize(write_jsonl(tmp_path / "a.jsonl", ["a b a b"] * 5), out, tokenizer=tokenizer, shard_size=12)
-    assert "16 file(s) match" in output(capsys, "verify", out)
+    assert "21 file(s) match" in output(capsys, "verify", out)
     (out / "shard_00000.bin").unlink()
     (out / "shard_00002.bin").write_bytes(b"ab")
     flip(out / "shard_00003.bin", 0)

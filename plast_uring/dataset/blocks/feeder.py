@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._gather import copy_ranges
 from ...config import Config
 from ...engine import Engine
 from ...errors import StorageError
@@ -138,8 +137,7 @@ class Feeder:
             for block in current.blocks.tolist():
                 if engine.interrupted:
                     return False
-                _, offsets, lengths, places = current.extents[numbers == block].T
-                copy_ranges(self._blocks.fetch(block), offsets, lengths, current.slot, places)
+                self._blocks.copy(block, current.extents[numbers == block], current.slot)
             return True
         finally:
             engine.close_evicted()

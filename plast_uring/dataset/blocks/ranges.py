@@ -8,12 +8,16 @@ import xxhash
 from numpy.typing import NDArray
 
 from ...files.cache import key
+from ...files.checksums import CheckedFile, size_for
 from ...files.remote import Object
 from ...files.remote.store import Range
 from ...formats.layout import Blocks, Shard
 from ..selection import Selection
 
 _PART_BYTES = 2**20  # bounds the memory of a request. Shorter parts cost more, in hand-overs of the GIL
+# Checksums are fetched for this many blocks at once: one request more for so many, and at worst a sixteenth more bytes.
+_BLOCKS_PER_PAGE = 8
+_PAGE_BYTES = (2**12, 2**18)
 
 
 class Grid(NamedTuple):
@@ -60,10 +64,17 @@ class Ranges:
         self.starts = np.append(_bytes_of(shard, cuts, width), self.ends[-1])
         self.ends = np.maximum(self.ends, self.starts[1:])
         self.key = key(self._file.key, xxhash.xxh3_128_hexdigest(self.starts.tobytes() + self.ends.tobytes()))
+        self._checked = file if isinstance(file := shard.file, CheckedFile) else None
+        if self._checked:  # so a block that was fetched unchecked is not taken for one of these
+            self.key = key(self.key, self._checked.checksums.salt)
+            wanted = _BLOCKS_PER_PAGE * int(size_for(grid.tokens // grid.parts * width))
+            self._page_bytes = int(np.clip(1 << (wanted.bit_length() - 1), *_PAGE_BYTES))
 
     def make(self, block: int) -> Iterable[NDArray[Any]]:
-        parts = self._file.parts(Range(int(self.starts[block]), int(self.ends[block]), _PART_BYTES))
-        return (np.frombuffer(part, np.uint8) for part in parts)
+        wanted = Range(int(self.starts[block]), int(self.ends[block]), _PART_BYTES)
+        if self._checked:
+            return self._checked.parts(wanted, self._page_bytes)
+        return (np.frombuffer(part, np.uint8) for part in self._file.parts(wanted))
 
 
 class Decoded:

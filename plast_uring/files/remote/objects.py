@@ -83,12 +83,12 @@ class Object:
         """For headers and indexes: the cache keeps the pages around them."""
         if start >= stop:
             return b""
-        first = start - start % PAGE_BYTES
-        return self.kept(first, min(self.st_size, stop + -stop % PAGE_BYTES))[start - first : stop - first]
+        first, end = self._pages_around(start, stop)
+        return self.kept(first, end)[start - first : stop - first]
 
     def kept(self, start: int, stop: int) -> bytes:
         """These bytes, or all of a small file, become an entry of the cache."""
-        first, end = (0, self.st_size) if self.st_size <= 4 * PAGE_BYTES else (start, stop)
+        name, first, end = self._entry_for(start, stop)
         fetched: list[Any] = []
 
         def make() -> tuple[int, list[Any]]:
@@ -96,10 +96,16 @@ class Object:
             return end - first, fetched
 
         try:
-            content = self.tree.cache.fetch(f"{cache.key(self.key, first, end)}.page", make)
+            content = self.tree.cache.fetch(name, make)
         except CacheError:  # text can be read with no cache
             content = fetched[0] if fetched else self.fetch(first, end)
         return bytes(content[start - first : stop - first])
+
+    def forget(self, start: int, stop: int) -> None:
+        """Remove what `read`, `kept` or `mapped` may have left of these bytes in the cache."""
+        self.tree.cache.discard(self._whole)
+        for span in ((start, stop), self._pages_around(start, stop)):
+            self.tree.cache.discard(self._entry_for(*span)[0])
 
     def mapped(self) -> NDArray[np.uint8]:
         """All of a file that is not empty, by way of the cache."""
@@ -111,6 +117,13 @@ class Object:
     def local_path(self) -> str:
         self.mapped()
         return self.tree.cache.path(self._whole)
+
+    def _pages_around(self, start: int, stop: int) -> tuple[int, int]:
+        return start - start % PAGE_BYTES, min(self.st_size, stop + -stop % PAGE_BYTES)
+
+    def _entry_for(self, start: int, stop: int) -> tuple[str, int, int]:
+        first, end = (0, self.st_size) if self.st_size <= 4 * PAGE_BYTES else (start, stop)
+        return f"{cache.key(self.key, first, end)}.page", first, end
 
     @property
     def _whole(self) -> str:

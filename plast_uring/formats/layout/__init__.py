@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import DataError
 from ...files.cache import Cache
 from ...files.finder import Selection
 from .made import Seam
@@ -41,6 +42,22 @@ class Layout:
         return any(shard.is_remote for shard in self.shards.unusual.values())
 
     @property
+    def is_checked(self) -> bool:
+        """Whether all shards have checksums, and were opened with them."""
+        return bool(self.shards.files.are_checked.all())
+
+    def require_checksums(self) -> None:
+        """For `verify=True`."""
+        for number in np.flatnonzero(~self.shards.files.are_checked)[:1]:
+            remedy = "Write a copy that has them with `plast-uring convert`"
+            if self.format == "plast_uring":
+                remedy = "Add them with `plast-uring index`"
+            raise DataError(
+                f"verify is True, but {self.shards.files.paths[number]} has no checksums, or was opened with "
+                f"verify=False. {remedy}, or set verify to 'auto'."
+            )
+
+    @property
     def block_tokens(self) -> int:
         """The tokens that are typically made at once, or 0. A block shuffle's blocks should be no smaller."""
         made = [(s.tokens, len(s.blocks.starts) - 1) for s in self.shards.unusual.values() if s.blocks is not None]
@@ -54,4 +71,5 @@ class Request(Selection):
     cache: Cache
     dtype: np.dtype[Any] | None = None
     format: str | None = None
+    verify: bool = True  # False: checksums are not looked for
     column: str | None = None

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...files import File, Status, file_list
+from ...files.checksums import CheckedFile, CheckedMapping, Checksums
 from ...files.file_list import FileList
 from ...files.remote import Object
 
@@ -25,6 +26,11 @@ class Boundaries(NamedTuple):
     places: NDArray[np.int64]  # in rising order; they may repeat, and may include the shard's ends
     unit: int = 1  # what one token counts in `places`
     lengths: NDArray[np.int32] | None = None  # if stored too: the tokens from each place to the next, or to the end
+    mapping: CheckedMapping | None = None  # that the arrays lie in, if the index has checksums
+
+    def copy(self, part: NDArray[Any]) -> NDArray[Any]:
+        """Of a slice of either array, compared with its checksums if it has any."""
+        return part.copy() if self.mapping is None else self.mapping.copy(part)
 
 
 class DocumentIndex(Protocol):
@@ -82,10 +88,12 @@ class Shard(NamedTuple):
     runs: Runs | None = None  # None: one run
     blocks: Blocks | None = None
     digest: str | None = None  # of a sample of the tokens, taken by a scan. Saved states depend on it
+    block_checksums: Checksums | None = None
 
     @property
     def file(self) -> File:
-        return File(self.path, self.status)
+        file = File(self.path, self.status)
+        return file if self.block_checksums is None else CheckedFile.of(file, self.block_checksums)
 
     @property
     def is_remote(self) -> bool:
@@ -108,9 +116,8 @@ class Shards:
     @staticmethod
     def of(shards: Sequence[Shard]) -> "Shards":
         indexes = [shard.documents for shard in shards]
-        table = np.array([file_list.row(shard.status) for shard in shards], np.int64).reshape(-1, 4)
         return Shards(
-            FileList([shard.path for shard in shards], table),
+            FileList.of([shard.file for shard in shards]),
             np.array([shard.tokens for shard in shards], np.int64),
             np.array([shard.offset for shard in shards], np.int64),
             np.array([-1 if index is None else index.count for index in indexes], np.int64),
@@ -143,7 +150,7 @@ class Shards:
             return parts[0]
         firsts = [0, *itertools.accumulate(map(len, parts))]
         return Shards(
-            FileList([p for part in parts for p in part.files.paths], np.concatenate([p.files.table for p in parts])),
+            FileList.joined([part.files for part in parts]),
             np.concatenate([part.tokens for part in parts]),
             np.concatenate([part.offsets for part in parts]),
             np.concatenate([part.documents for part in parts]),
@@ -155,7 +162,7 @@ class Shards:
 
     def first(self, count: int) -> "Shards":
         return Shards(
-            FileList(self.files.paths[:count], self.files.table[:count]),
+            self.files.first(count),
             self.tokens[:count],
             self.offsets[:count],
             self.documents[:count],
@@ -201,7 +208,8 @@ def _plain_shard(
     number: int,
 ) -> Shard:
     index = None if indexes is None else indexes[number]
-    return Shard(*files[number], int(tokens[number]), offset, index, checksums[number])
+    of_blocks = file.checksums if isinstance(file := files[number], CheckedFile) else None
+    return Shard(*file, int(tokens[number]), offset, index, checksums[number], block_checksums=of_blocks)
 
 
 def _shard_among(parts: Sequence[Shards], firsts: list[int], number: int) -> Shard:

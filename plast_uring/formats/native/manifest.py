@@ -21,6 +21,7 @@ TOKENS, INDEX, MASK, CHECKSUMS, ORIGINS = ".bin", ".idx", ".mask", ".crc", ".ori
 # The order is part of the format (see sidecar.py), so new kinds go just before CHECKSUMS, which covers those
 # before it. Only the first two are always there.
 SHARD_FILES = {TOKENS: "xxh3", INDEX: "index_xxh3", MASK: "mask_xxh3", CHECKSUMS: "crc_xxh3", ORIGINS: "origins_xxh3"}
+CHECKED_FILES = list(SHARD_FILES)[: list(SHARD_FILES).index(CHECKSUMS)]
 CHECKSUM = "manifest_xxh3"
 _MAX_COUNT = 2**58  # of tokens or documents, so that their bytes fit 64 bits
 
@@ -163,6 +164,10 @@ def _parse(content: dict[str, Any]) -> tuple[Manifest, Columns]:
         _optional_column(entries, "crc_xxh3", str),
         _optional_column(entries, "origins_xxh3", str),
     )
+    for key in SHARD_FILES.values() if any(shards.crc_xxh3) else ():  # each is the salt of a file's block checksums
+        digests = list(filter(None, getattr(shards, key)))
+        if set(map(len, digests)) - {16} or len(bytes.fromhex("".join(digests))) != 8 * len(digests):
+            raise ValueError(f"{key} is not 16 hexadecimal digits")
     if len(set(shards.names)) < len(entries):
         raise ValueError("a shard is listed twice")
     for key, counts in (("tokens", shards.tokens), ("documents", shards.documents)):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ...errors import DataError
 from ...files import File, Status
+from ...files.checksums import CheckedFile
 from ..layout import Boundaries
 
 MAGIC = b"MMIDIDX\0\0"
@@ -78,15 +79,17 @@ class Index:
         return start // self.width, end // self.width
 
     def boundaries(self) -> Boundaries:
-        content = self.file.mapped()
-        if content[: _HEADER.size].tobytes() != _header(self.count, self.width):
+        mapping = self.file.checked_mapping() if isinstance(self.file, CheckedFile) else None
+        content = self.file.mapped() if mapping is None else mapping.content
+        header = content[: _HEADER.size] if mapping is None else mapping.copy(content[: _HEADER.size])
+        if header.tobytes() != _header(self.count, self.width):
             raise DataError(
                 f"{self.file.path} is damaged: its header does not fit the shard. "
                 "Restore it, or pretokenize again with overwrite."
             )
         lengths = np.frombuffer(content, "<i4", self.count, _HEADER.size)
         places = np.frombuffer(content, "<i8", self.count, _HEADER.size + lengths.nbytes)
-        return Boundaries(self.file.path, places, self.width, lengths)
+        return Boundaries(self.file.path, places, self.width, lengths, mapping)
 
     def _read(self, offset: int, length: int) -> bytearray:
         content = bytearray(length)

@@ -1,18 +1,19 @@
 """Recognising our format, and saying where its tokens and documents lie."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import ArgumentError, DataError
-from ...files import Folder, file_list, finder
-from ...files.file_list import FileList
+from ...errors import ArgumentError, DataError, MissingError
+from ...files import Folder, checksums, file_list, finder
+from ...files.file_list import FileList, Sidecars
 from ...files.publish import WORK_FOLDER
 from ..layout import Layout, Request, Shards
 from . import manifest, megatron_index
 from .folder import shard_name
-from .manifest import INDEX, TOKENS
+from .manifest import CHECKSUMS, INDEX, MASK, TOKENS
 
 NAME = manifest.FORMAT
 RANK = 0
@@ -36,17 +37,54 @@ def describe(request: Request) -> Layout:
         )
     content, columns = manifest.read_apart(folder)
     dtype, vocabulary = np.dtype(content.dtype), content.tokenizer["vocabulary_sha256"]
-    found = shards(folder, columns, dtype.itemsize, content.boundaries)
+    found = shards(folder, columns, dtype.itemsize, content.boundaries, request.verify)
     return Layout(NAME, dtype, found, content.highest_id, content.bos, content.eos, vocabulary)
 
 
-def shards(folder: Folder, columns: manifest.Columns, width: int, with_documents: bool) -> Shards:
+def shards(folder: Folder, columns: manifest.Columns, width: int, with_documents: bool, verify: bool) -> Shards:
     tokens, counts = np.array(columns.tokens, np.int64), np.array(columns.documents, np.int64)
-    data = _sized(folder.paths_of([name + TOKENS for name in columns.names]), tokens * width)
-    files = _sized(folder.paths_of([name + INDEX for name in columns.names]), megatron_index.size(counts))
-    return Shards.plain(
-        data, tokens, 0, _Indexes(files, counts, tokens, width) if with_documents else None, columns.xxh3
-    )
+    files = shard_files(folder, columns, file_sizes(columns, width), verify)
+    indexes = _Indexes(files[INDEX], counts, tokens, width) if with_documents else None
+    return Shards.plain(files[TOKENS], tokens, 0, indexes, columns.xxh3)
+
+
+def file_sizes(columns: manifest.Columns, width: int) -> dict[str, NDArray[np.int64]]:
+    """By suffix, for each kind of file that the shards have and that block checksums cover."""
+    tokens = np.array(columns.tokens, np.int64)
+    sizes = {TOKENS: tokens * width, INDEX: megatron_index.size(np.array(columns.documents, np.int64))}
+    if any(columns.mask_xxh3):
+        sizes[MASK] = -(-tokens // 8)
+    return sizes
+
+
+def shard_files(
+    folder: Folder, columns: manifest.Columns, sizes: dict[str, NDArray[np.int64]], verify: bool
+) -> dict[str, FileList]:
+    """The files of each kind. With `verify`, reads of them are checked wherever the shard has checksums."""
+    files = {kind: _sized(folder.paths_of([name + kind for name in columns.names]), sizes[kind]) for kind in sizes}
+    has_sidecar = np.array([digest is not None for digest in columns.crc_xxh3])
+    if not verify or not has_sidecar.any():
+        return files
+    sections = {kind: checksums.size_for(sizes[kind]) for kind in manifest.CHECKED_FILES if kind in sizes}
+    sidecars = _sidecars(folder, columns.names, has_sidecar, np.sum(list(sections.values()), axis=0))
+    offsets = np.zeros(len(has_sidecar), np.int64)
+    for kind, section in sections.items():
+        digests = bytes.fromhex("".join(getattr(columns, manifest.SHARD_FILES[kind])))
+        salts = np.frombuffer(digests, ">u8").astype(np.uint64)
+        files[kind].sidecars = Sidecars(sidecars, np.where(has_sidecar, offsets, -1), salts)
+        offsets = offsets + section
+    return files
+
+
+def _sidecars(folder: Folder, names: list[str], has_sidecar: NDArray[np.bool_], sizes: NDArray[np.int64]) -> FileList:
+    """One for each shard. Where an append to an older dataset has left a shard without, the first stands in."""
+    paths = folder.paths_of([name + CHECKSUMS for name in itertools.compress(names, has_sidecar)])
+    try:
+        found = _sized(paths, sizes[has_sidecar])
+    except (MissingError, DataError) as error:
+        raise type(error)(f"{error} `plast-uring index` also makes this file anew.") from None
+    numbers = np.maximum(0, np.cumsum(has_sidecar) - 1)
+    return FileList([found.paths[number] for number in numbers.tolist()], found.table[numbers])
 
 
 def _sized(paths: list[str], sizes: NDArray[np.int64]) -> FileList:

@@ -1,10 +1,13 @@
-"""`shard_NNNNN.crc`, which has a checksum for each block of 512 bytes in the shard's other files.
+"""`shard_NNNNN.crc`, which has the block checksums (see files/checksums.py) of the shard's files.
 
-It has a section for each of those files, in the order of `manifest.SHARD_FILES`, and nothing else. A section has a
-little-endian uint32 for each block: its CRC-32C, masked by its place and by the file's XXH3 in the manifest.
+It has a section for each of `manifest.CHECKED_FILES` that the shard has, in that order, and nothing else. A file's
+salt is its XXH3 in the manifest.
 
-To give shards another kind of file, add it to `SHARD_FILES` and write it through `ShardWriter._file`. That
-alone gives it a section.
+To give shards another kind of file that is checked:
+
+1. Add it to `SHARD_FILES` just before CHECKSUMS, and write it through `ShardWriter._file`. That gives it a section.
+2. Add its sizes to `file_sizes` in reader.py. `shard_files` then has its `FileList`.
+3. Read it through a `File` of that list, or through an `ExtentMap` of `Shards` that are made from the list.
 """
 
 import tempfile
@@ -14,14 +17,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..._checksum import BLOCK, crcs, masked
+from ..._checksum import masked
+from ...files.checksums import BlockCrcs
 
 _HELD_BYTES = 2**22  # of CRCs. More wait on disk, as a shard may hold a whole corpus
-
-
-def section_size(file_size: Any) -> Any:
-    """For one size, or an array of them."""
-    return -(-file_size // BLOCK) * 4
 
 
 class Summer:
@@ -29,26 +28,16 @@ class Summer:
 
     def __init__(self, folder: str | None) -> None:
         self.digest = xxhash.xxh3_64()
+        self._blocks = BlockCrcs()
         self._crcs = tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=folder)  # noqa: SIM115
-        self._begun = b""  # of the next block
 
-    def update(self, content: bytes | memoryview) -> None:
+    def update(self, content: Any) -> None:
         self.digest.update(content)
-        rest = np.frombuffer(content, np.uint8)
-        if self._begun:
-            missing = BLOCK - len(self._begun)
-            self._begun += rest[:missing].tobytes()
-            if len(self._begun) < BLOCK:
-                return
-            self._crcs.write(crcs(self._begun).data)
-            rest = rest[missing:]
-        whole = len(rest) - len(rest) % BLOCK
-        self._crcs.write(crcs(rest[:whole]).data)
-        self._begun = rest[whole:].tobytes()
+        self._crcs.write(self._blocks.update(content).data)
 
     def section(self) -> Iterator[memoryview]:
         """Once, after the last part."""
-        self._crcs.write(crcs(self._begun).data)
+        self._crcs.write(self._blocks.last().data)
         block = self._crcs.seek(0)
         while len(values := np.frombuffer(self._crcs.read(_HELD_BYTES), np.uint32)):
             yield masked(values, self.digest.intdigest(), block).data

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ..._memory import mapped_file
 from ...errors import storage_error, trying_to
 from . import megatron_index
-from .manifest import CHECKSUMS, INDEX, MASK, SHARD_FILES, TOKENS, ShardEntry
+from .manifest import CHECKED_FILES, CHECKSUMS, INDEX, MASK, SHARD_FILES, TOKENS, ShardEntry
 from .sidecar import Summer
 
 
@@ -122,7 +122,7 @@ class ShardWriter:
         lengths = self._all_lengths()
         for part in megatron_index.encode(lengths, self._width):
             self._file(INDEX).write(part)
-        for own in [self._files[suffix] for suffix in SHARD_FILES if suffix in self._files]:
+        for own in [self._files[suffix] for suffix in CHECKED_FILES if suffix in self._files]:
             with trying_to(f"write the checksums of {own.file.name}"):
                 for section in own.sums.section():
                     self._file(CHECKSUMS).write(section)

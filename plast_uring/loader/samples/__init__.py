@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...config import Config
 from ...dataset import Source
 from ...deliver import Output
 from .base import Samples, common_dtype
@@ -12,5 +13,7 @@ PACKINGS = ("concat", "best_fit", "pad")
 __all__ = ["PACKINGS", "Samples", "common_dtype", "samples_of"]
 
 
-def samples_of(sources: Sequence[Source], output: Output, packing: str, cache_dir: str, *, short_rows: bool) -> Samples:
-    return Windows(sources, output, short_rows) if packing == "concat" else Packed(sources, output, packing, cache_dir)
+def samples_of(sources: Sequence[Source], output: Output, packing: str, config: Config, *, short_rows: bool) -> Samples:
+    if packing == "concat":
+        return Windows(sources, output, short_rows, bool(config.verify))
+    return Packed(sources, output, packing, config.cache_dir)

@@ -21,8 +21,9 @@ class Windows(Samples):
     _mapped: dict[int, Boundaries]
     _max_mapped: int
 
-    def __init__(self, sources: Sequence[Source], output: Output, short_rows: bool) -> None:
+    def __init__(self, sources: Sequence[Source], output: Output, short_rows: bool, verify: bool) -> None:
         super().__init__(sources, output)
+        self._verify = verify
         inputs = [max(0, source.num_tokens - (output.row_tokens - output.seq_len)) for source in sources]
         self.counts = [-(-count // output.seq_len) if short_rows else count // output.seq_len for count in inputs]
         self.keeps_short_rows = short_rows
@@ -38,7 +39,7 @@ class Windows(Samples):
     def for_one_thread(self, among: int = 1) -> Self:
         own = copy.copy(self)
         if self._needs_documents:
-            own._tables, own._mapped = np.zeros((len(self._shards), 4), np.int64), {}
+            own._tables, own._mapped = np.zeros((len(self._shards), 8), np.int64), {}
             own._max_mapped = _MAX_MAPPED // among
         return own
 
@@ -57,14 +58,24 @@ class Windows(Samples):
         for shard in order.unmapped(*job):
             self._map(shard)
         found = order.segments(rows.tokens, *job, self._output.seq_len)
-        if isinstance(found, int):
-            raise documents.damaged(self._mapped[found])
+        mapped_again = set()
+        while isinstance(found, int):
+            if found in mapped_again or (mapping := self._mapped[found].mapping) is None:
+                raise documents.damaged(self._mapped[found])
+            mapping.file.check_afresh()
+            self._map(found)
+            mapped_again.add(found)
+            found = order.segments(rows.tokens, *job, self._output.seq_len)
         return Segments(*found)
 
     def _map(self, shard: int) -> None:
         self._mapped[shard] = table = documents.boundaries(self._shards[shard])
         lengths = 0 if table.lengths is None else table.lengths.ctypes.data
-        self._tables[shard] = table.places.ctypes.data, lengths, len(table.places), table.unit
+        self._tables[shard, :4] = table.places.ctypes.data, lengths, len(table.places), table.unit
+        if table.mapping is not None and self._verify:
+            file, content, stored = table.mapping
+            checks = content.ctypes.data, len(content), stored.ctypes.data, file.checksums.salt
+            self._tables[shard, 4:] = np.array(checks, np.uint64).view(np.int64)
 
     def _whole_rows(self, rows: Rows) -> Segments | None:
         """One for each row that is no filler. None if all rows are full."""

@@ -80,6 +80,7 @@ class Inspector:
             "dtype": data.dtype.name,
             "bytes": sum(shard.status.st_size for shard in layout.shards),
             **{name: getattr(layout, name) for name in ("column", "bos", "eos", "highest_id", "in_place")},
+            "checked": layout.is_checked,
             "shards": shards,
         }
 

@@ -61,6 +61,7 @@ def summary(own: dict[str, Any]) -> Cells:
             f"{own['tokens']:,} ({own['dtype']}), {'read in place' if own['in_place'] else 'through the cache'}",
         ],
         ["documents", unknown if own["documents"] is None else f"{own['documents']:,}"],
+        ["reads", "checked against checksums" if own["checked"] else "not checked"],
     ]
     keys = ("column", "highest_id", "bos", "eos")
     return cells + [[key.replace("_", " "), str(own[key])] for key in keys if own[key] is not None]
