@@ -20,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="+", metavar="INPUT", help="a file, a folder, a glob or a URL")
     add("--out", required=True, metavar="DIR", help="the folder or URL for the dataset")
     add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a tokenizer.json or its folder, or bytes")
+    add("--split", metavar="NAME", help="such as train, where a folder or glob has several")
     add("--text-column", metavar="NAME", help="default: text, else the only column with strings")
     add("--text-format", choices=corpus.TEXT_FORMATS, help="where a file's content and name do not tell")
     add("--document-per", choices=plain.DOCUMENT_PER, default="file", help="in plain text (default: file)")

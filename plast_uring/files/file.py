@@ -176,6 +176,13 @@ class Folder:
         with trying_to(f"list {self}"):
             return os.listdir(self.path)
 
+    def subfolders(self) -> set[str]:
+        """The names of the folders in it, without a system call for each file."""
+        if self.server:
+            return {name for name in self.names() if paths.is_folder(self / name)}
+        with trying_to(f"list {self}"), os.scandir(self.path) as entries:
+            return {entry.name for entry in entries if entry.is_dir()}
+
     def paths_of(self, names: Iterable[str]) -> list[str]:
         prefix = os.path.join(self.path, "")
         joined = [prefix + name for name in names]

@@ -6,6 +6,7 @@ A format is a module in this package, and is found without being listed anywhere
 - `RANK`: 0 where an index tells the format, 1 a file beside the shard, 2 its first bytes, 3 its name. Low goes first.
 - `recognises(request)`.
 - `describe(request)`, which gives a `Layout`; or, if it has rows and columns, `tables(request)`.
+- `parse_index(folder, content)`, if an `index.json` lists its shards.
 """
 
 import collections
@@ -26,8 +27,9 @@ from ..config import Config
 from ..errors import ArgumentError, DataError, PlastError
 from ..files import File, Folder, finder, remote, signatures
 from ..files.cache import Cache
+from ..files.finder import indexes
 from .layout import Boundaries, Layout, Request, Shard, Shards, made
-from .native import manifest
+from .native import is_shard_file, manifest, shard_name
 from .tables import token_layout
 from .tables.table import Table
 
@@ -110,8 +112,15 @@ def identify(
     # Megatron's users name a pair of files by its prefix.
     matches = finder.expand("source", source, remote.Opener(storage_options, config), implied_suffix=".idx")
     for request in finder.selections(matches, blank):
-        request = _listed(request.folder, request) if request.folder else request
-        yield modules()[format] if format else _recognise(request), request
+        for part in _in_folder(request.folder, request) if request.folder else [_without_unlisted(request)]:
+            yield modules()[format] if format else _recognise(part), part
+
+
+def shard_folders(folder: Folder) -> list[Folder]:
+    """Those at and below it that hold data of any split, if all of it is in one format."""
+    below = finder.folders_below(Request(folder, [], "", cache=_NO_CACHE), _has_index)
+    parts = list(filter(_shards_in, below)) or list(filter(_rows_in, below))
+    return [part.folder for part in parts if part.folder] if len(set(map(_recognise, parts))) == 1 else []
 
 
 def table_at(path: str, but: Collection[str] = ()) -> Table | None:
@@ -137,16 +146,68 @@ def _tables(request: Request, but: Collection[str]) -> list[Table] | None:
     return next((module.tables(request) for module in fitting), None)
 
 
-def _listed(folder: Folder, blank: Request) -> Request:
-    """The folder with its files; or the one in it for the split, if its splits are folders."""
+def _in_folder(folder: Folder, blank: Request) -> list[Request]:
+    """The folder with its files. If it has no shards of its own, those below it that hold the split."""
     may_be_ours = blank.format in (None, manifest.FORMAT) and not folder.server
     if may_be_ours and folder.has(manifest.NAME) and not folder.has("index.json"):
-        return dataclasses.replace(blank, folder=folder, files=[folder / manifest.NAME])  # a listing is slow
-    request = dataclasses.replace(blank, folder=folder, files=folder.paths_of(folder.names()))
+        return [dataclasses.replace(blank, folder=folder, files=[folder / manifest.NAME])]  # a listing is slow
+    names = folder.names()
+    indexes.refuse_versioned_table(folder, names)
+    request = dataclasses.replace(blank, folder=folder, files=folder.paths_of(names))
     if any(request.with_suffix(m.SUFFIXES) if m.RANK else m.recognises(request) for m in modules().values()):
-        return request
-    inner = finder.split_folder(request)
-    return _listed(inner, dataclasses.replace(blank, split=None)) if inner else request
+        return [request]
+    if inner := finder.split_folder(request):
+        return _in_folder(inner, dataclasses.replace(blank, split=None))
+    below = finder.folders_below(request, _has_index)
+    if parts := finder.of_one_split(request, below, _shards_in):
+        return parts
+    # Text is no dataset, but inspect and verify take it.
+    return [request] if _rows_in(request) else finder.of_one_split(request, below, _rows_in) or [request]
+
+
+def _has_index(request: Request) -> bool:
+    return any(module.recognises(request) for module in modules().values() if not module.RANK)
+
+
+def _shards_in(request: Request) -> list[str]:
+    """Where an index lists them, it stands for them."""
+    if request.folder and _has_index(request):
+        return [request.folder / "index"]
+    wanted = [module for module in modules().values() if request.format in (None, module.NAME)]
+    return request.with_suffix((*(suffix for module in wanted for suffix in module.SUFFIXES), manifest.INDEX))
+
+
+def _rows_in(request: Request) -> list[str]:
+    return list(filter(finder.is_json, request.files))
+
+
+def _without_unlisted(request: Request) -> Request:
+    """Files without the sidecars of our own shards; and those of a glob, without what an index leaves out."""
+    files = request.files
+    if "/shard_" in request.text:
+        others = (path for path in files if not path.endswith((manifest.TOKENS, manifest.INDEX)))
+        files = finder.PassedOver().without(files, [p for p in others if is_shard_file(os.path.basename(p))]) or files
+    if not request.by_name:
+        files = finder.only_listed(files, _indexed_in, passed_over := finder.PassedOver())
+        passed_over.warn()
+    return request if len(files) == len(request.files) else dataclasses.replace(request, files=files)
+
+
+def _indexed_in(folder: Folder) -> list[str]:
+    """The files that our manifest, or the index of a table format, lists."""
+    if folder.has(manifest.NAME) and folder.has(shard_name(0) + manifest.INDEX):
+        with contextlib.suppress(DataError):  # a glob is the way to shards whose manifest is damaged
+            names = manifest.read_apart(folder)[1].names
+            return folder.paths_of(name + suffix for name in names for suffix in (manifest.TOKENS, manifest.INDEX))
+    return indexed_shards(folder)
+
+
+def indexed_shards(folder: Folder) -> list[str]:
+    """The paths that the `index.json` of a table format lists, in each form, whether they are there or not."""
+    request = Request(folder, [folder / "index.json"], cache=_NO_CACHE)
+    fitting = (m for m in modules().values() if hasattr(m, "parse_index") and m.recognises(request))
+    module = next(fitting, None) if folder.has("index.json") else None
+    return indexes.paths_in(folder, module.parse_index) if module else []
 
 
 def _recognise(request: Request) -> Any:

@@ -34,4 +34,4 @@ def describe(request: Request) -> Layout:
             "want with a list or a glob."
         )
     dtype = np.dtype("uint32")
-    return Layout(NAME, dtype, raw.whole_files(finder.one_split(files, request), dtype, request))
+    return Layout(NAME, dtype, raw.whole_files(finder.shards(request, SUFFIXES), dtype, request))

@@ -60,7 +60,7 @@ def describe(request: Request) -> Layout:
     if request.folder is not None and not request.with_suffix(SUFFIXES):
         raise MissingError(
             f"{request.place} holds no dataset: it has no manifest.json, and no shards of a format that we read. "
-            "Check the path, or pretokenize text into it first. Shards in folders below it need a glob."
+            "Check the path, or pretokenize text into it first."
         )
     files = finder.shards(request, SUFFIXES)
     if request.format is None and request.folder is None:

@@ -17,6 +17,7 @@ def pretokenize(
     out: arguments.PathLike,
     *,
     tokenizer: Any,
+    split: str | None = None,
     text_column: str | None = None,
     text_format: str | None = None,
     document_per: str = "file",
@@ -47,6 +48,7 @@ def pretokenize(
             other iterable of strings or rows, such as a `datasets.Dataset`.
         out: The folder or URL for the dataset.
         tokenizer: A Hub name, a `tokenizer.json` or its folder, a tokenizer object, or "bytes".
+        split: Such as "train" or "validation", where a folder or glob has several.
         text_column: By default `text` in any letter case, else the only column with strings. `a.b` is nested.
         text_format: "json", "csv", "unquoted-tsv" or "text", where a file's content and name do not tell.
         document_per: In plain text: "file", "line" or "paragraph".
@@ -74,7 +76,7 @@ def pretokenize(
     given = locals().copy()
     from . import job, options  # a training run, and each worker, would pay for these imports
 
-    summary = job.run(inputs, out, options.check(given))
+    summary = job.run(inputs, out, options.check(given), shows_summary=progress)
     if progress:
         print(summary, file=sys.stderr)
     if is_remote(out):

@@ -1,6 +1,5 @@
 """A whole job, from its checked arguments to its summary."""
 
-import collections
 import contextlib
 import dataclasses
 import itertools
@@ -15,11 +14,10 @@ import xxhash
 
 from .. import arguments
 from ..errors import ArgumentError, DataError, ExistsError
-from ..files import File, durable, publish, remote
+from ..files import File, durable, finder, publish, remote
 from ..formats import native
 from ..formats.native import Manifest, manifest
-from ..formats.tables import columns
-from ..text import corpus, finding, iterable
+from ..text import corpus, finding, guesses, iterable
 from ..text.base import TextBatch
 from ..tokenizer import load, tokenizer_files
 from ..tokenizer.chat import counts
@@ -35,29 +33,34 @@ from .summary import Summary
 from .tasks import Result
 
 
-def run(inputs: Any, out: arguments.PathLike, options: Options) -> Summary:
+def run(inputs: Any, out: arguments.PathLike, options: Options, *, shows_summary: bool = True) -> Summary:
+    """If the caller shows no summary, warnings tell of what was guessed or passed over."""
     if not remote.is_remote(out):
-        return _run(inputs, out, options)
+        return _run(inputs, out, options, shows_summary)
     if options.task:
         raise ArgumentError(
             "the parts of a job with task need a folder that all of them can lock, not a URL. Copy it later."
         )
     with output.staged(out, options.storage_options, options.overwrite) as (folder, url):
-        summary = _run(inputs, folder, options, url)
+        summary = _run(inputs, folder, options, shows_summary, url)
     return dataclasses.replace(summary, out=url, report=summary.report and f"{url}/{manifest.REPORT}")
 
 
-def _run(inputs: Any, out: arguments.PathLike, options: Options, url: str | None = None) -> Summary:
+def _run(
+    inputs: Any, out: arguments.PathLike, options: Options, shows_summary: bool, url: str | None = None
+) -> Summary:
     started = time.perf_counter()
     job = _Job(inputs, destination := publish.LocalDestination(out), options, url)
     with contextlib.closing(job.executor):
+        job.examine()
+        if not shows_summary:
+            job.passed_over.warn()
+            guesses.warn("the corpus", job.guessed_columns)
         content = job.run()
     results = list(job.journal.finished.values())
     chat.warn(counts.total(result.chat_counts for result in results))
     shards = content.shards if content else [shard for result in results for shard in result.shards]
     counted: Sequence[Manifest | Result] = [content] if content else results
-    taken = (entry.get("column") for entry in job.wanted.job["inputs"] if not options.reading.text_column)
-    inferred = (column for column in taken if column and not columns.same_name(column, columns.TEXT))
     return Summary(
         out=str(destination.place),
         complete=content is not None,
@@ -73,8 +76,8 @@ def _run(inputs: Any, out: arguments.PathLike, options: Options, url: str | None
         shards=len(shards),
         dtype=job.wanted.dtype,
         seconds=time.perf_counter() - started,
-        inferred_columns=dict(collections.Counter(inferred)),
-        passed_over=job.passed_over,
+        inferred_columns=job.guessed_columns,
+        passed_over=job.passed_over.in_order(),
         chat=content.job.get(chat.COUNTS) if content else None,
     )
 
@@ -89,8 +92,11 @@ class _Job:
         self._from_arrow = hasattr(inputs, "features")  # as a `datasets` object has
         if self._rows is not None:
             check_for_iterable(options)
-        found = finding.find(places, url or str(self._out), options.storage_options) if self._rows is None else ([], [])
-        self._paths, self.passed_over = found
+        self._paths, self.passed_over = list[str](), finder.PassedOver()
+        if self._rows is None:
+            self._paths, self.passed_over = finding.find(
+                places, url or str(self._out), options.storage_options, None, options.reading, options.split
+            )
         self._tokenizer_files = tokenizer_files.locate(options.tokenizer)
         self._chat: chat_settings.ChatSettings | None = None
         self._base: Manifest | None = None  # the dataset that is appended to
@@ -104,14 +110,19 @@ class _Job:
             self.executor, self.journal, options.progress, self._tokenizer_files.definition is not None
         )
 
+    def examine(self) -> None:
+        """Look into each file, while the workers start."""
+        options = self._options
+        if options.overwrite or not os.path.exists(self._out / manifest.NAME):
+            stored_bytes = sum(File.at(path).size for path in self._paths)
+            self.executor.warm_up(1 + stored_bytes // units.unit_bytes(stored_bytes))
+        self._all_files = corpus.examine_all(self._paths, options.reading)
+        self.guessed_columns = guesses.count((file.column for file in self._all_files), options.reading.text_column)
+
     def run(self) -> Manifest | None:
         """The dataset's manifest, or None if it waits for other parts."""
         destination, options = self._destination, self._options
         has_dataset = os.path.exists(self._out / manifest.NAME)
-        if options.overwrite or not has_dataset:
-            stored_bytes = sum(File.at(path).size for path in self._paths)
-            self.executor.warm_up(1 + stored_bytes // units.unit_bytes(stored_bytes))
-        self._all_files = corpus.examine_all(self._paths, options.reading)
         self._files = self._all_files  # those that are to be tokenized
         self._tokenizer = load(self._tokenizer_files, options.bos, options.eos, options.special_tokens)
         if options.chat:

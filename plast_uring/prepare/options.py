@@ -24,6 +24,7 @@ _MAX_PARTS = 2**20
 class Options:
     tokenizer: Any
     reading: corpus.Reading
+    split: str | None
     eos: int | str | None
     bos: int | str | None
     special_tokens: str
@@ -56,6 +57,7 @@ def check(given: dict[str, Any]) -> Options:
     options = Options(
         tokenizer=given["tokenizer"],
         reading=dataclasses.replace(reading, fields=conversations.fields(reading.text_column)) if chat else reading,
+        split=given["split"],
         eos=given["eos"],
         bos=given["bos"],
         special_tokens=arguments.choice("special_tokens", given["special_tokens"], SPECIAL_TOKENS),
@@ -93,6 +95,8 @@ def check_reading(given: dict[str, Any]) -> corpus.Reading:
 
 
 def check_for_iterable(options: Options) -> None:
+    if options.split is not None:
+        raise ArgumentError("an iterable has no splits. Leave split out, and pass the rows of the one that you want.")
     if options.task or options.on_ray:
         raise ArgumentError(
             f"an iterable can only be tokenized locally, not with {'task' if options.task else 'executor=ray'}. "

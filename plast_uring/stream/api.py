@@ -17,7 +17,8 @@ class TextStream(OnTheFly):
 
     Args:
         source: A file, folder (searched recursively), glob or URL, or a list of them.
-        tokenizer, text_column, text_format, document_per, encoding, eos, bos, special_tokens: As for `pretokenize`.
+        tokenizer, split, text_column, text_format, document_per, encoding, eos, bos, special_tokens:
+            As for `pretokenize`.
         on_error: "skip" leaves out bad rows, warns of them, and counts them in the loader's `stats`.
         scan_options: A `pyarrow.dataset.ParquetFragmentScanOptions`, for Parquet files. It changes no batch.
         config: A `Config` or the path of a TOML file, for the cache and for requests.
@@ -29,6 +30,7 @@ class TextStream(OnTheFly):
         source: arguments.PathLike | Sequence[arguments.PathLike],
         *,
         tokenizer: Any,
+        split: str | None = None,
         text_column: str | None = None,
         text_format: str | None = None,
         document_per: str = "file",
@@ -43,7 +45,7 @@ class TextStream(OnTheFly):
     ) -> None:
         given = locals().copy()
         from ..prepare import options  # a run on token shards would pay for these imports
-        from ..text import finding
+        from ..text import finding, guesses
         from ..tokenizer import SPECIAL_TOKENS, load
         from . import files
 
@@ -59,12 +61,14 @@ class TextStream(OnTheFly):
         skip = arguments.choice("on_error", on_error, options.ON_ERROR) == "skip"
         arguments.choice("special_tokens", special_tokens, SPECIAL_TOKENS)
         reading = options.check_reading(given)
-        paths, _ = finding.find(source, os.devnull, storage_options, resolve(config, None))
+        paths, passed_over = finding.find(source, os.devnull, storage_options, resolve(config, None), reading, split)
+        passed_over.warn()
         with ThreadPoolExecutor(1) as thread:  # loading a tokenizer and waiting for a server take about as long
             opened = thread.submit(files.Files, paths, reading, scan_options, skip=skip)
             self._tokenizer = load(tokenizer, bos, eos, special_tokens)
             _ = self._tokenizer.fingerprint  # made here, so that state_dict stays quick
             self._files = opened.result()
+        guesses.warn("the corpus", guesses.count((file.column for file in self._files.examples()), text_column))
 
     def _producer(self, settings: Any) -> Any:
         from .producer import TextProducer

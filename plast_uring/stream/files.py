@@ -14,8 +14,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..errors import DataError, trying_to
+from ..errors import DataError, PlastError, trying_to
 from ..files import File
+from ..files.finder import names
 from ..text import base, corpus, jsonl, lines, opening, parquet, plain
 from ..text.base import Piece, TextBatch, TextFile
 from .dealing import Turns
@@ -28,6 +29,7 @@ _MEASURED_BYTES = 2**20  # of a few files, those up to this size are weighed by 
 _MAX_MEASURED_BYTES = 2**26
 _USUAL_COMPRESSION = 3
 _THREADS = 16
+_EXAMPLES = 4
 
 
 class Window(NamedTuple):
@@ -80,6 +82,16 @@ class Files:
             ]
         self.weights = [max(1, weight) for weight in weights]
         self.fingerprint = digest.hexdigest()
+
+    def examples(self) -> list[TextFile]:
+        """The files that were opened at the start. Of many, where none was, the first of a few kinds of name."""
+        if self.known or self.reading.text_column:
+            return [opened.file for opened in self.known.values()]
+        examined = []
+        for group in list(names.by_shape(self.paths).values())[:_EXAMPLES]:
+            with contextlib.suppress(PlastError):  # the lane that reaches it reports that
+                examined.append(corpus.examine(group[0], self.reading, sampled=False))
+        return examined
 
     def empty(self) -> DataError:
         others = f" or the {len(self.paths) - 1} other file(s)" if len(self.paths) > 1 else ""

@@ -191,7 +191,7 @@ def refusal(piece: Piece, batch: TextBatch) -> DataError:
     )
 
 
-def documents(file: TextFile) -> Iterator[str]:
+def documents(file: TextFile) -> Generator[str, None, None]:
     """All texts of a file. A bad row raises."""
     found = pieces(file, END)
     with contextlib.closing(PieceReader()) as reader:

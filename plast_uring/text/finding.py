@@ -1,33 +1,53 @@
-"""The files of a corpus: the finder's walk, told what it needs to know of formats."""
+"""The files of a corpus: the finder's walk, told what it needs to know of formats and contents."""
 
+import contextlib
 import errno
-import os
+import itertools
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .. import formats
 from ..config import Config
-from ..errors import MissingError, StorageError
+from ..errors import ArgumentError, DataError, MissingError, StorageError, trying_to
 from ..files import File, Folder, finder, paths, remote
 from ..formats import native
-from ..formats.tables import offline_index
-from . import tables
+from ..formats.native import manifest
+from ..formats.tables import columns, offline_index
+from . import corpus, opening, plain, tables
+from .base import TextFile
+
+_ANY_READING = corpus.Reading()
+_LISTING_LINE = re.compile(
+    r"[a-z0-9]+://\S+|[0-9a-f]{8,} +\*?\S+\.\w+|[0-9a-f]{32,}\b.*|[\w./=-]+\.(json|parq|gz|zst)\w*"
+)
+_SAMPLED = 100  # lines or rows
+_TEXT_NAMES = (columns.TEXT, "content")
+_FIRST_INDEX = native.shard_name(0) + manifest.INDEX
 
 
 def find(
-    inputs: Any, out: str, storage_options: remote.StorageOptions | None = None, config: Config | None = None
-) -> tuple[list[str], list[str]]:
+    inputs: Any,
+    out: str,
+    storage_options: remote.StorageOptions | None = None,
+    config: Config | None = None,
+    reading: corpus.Reading = _ANY_READING,
+    split: str | None = None,
+) -> tuple[list[str], finder.PassedOver]:
     """The files in order, and what else a folder or a glob held. Any process that gets a path can open it."""
+    if split is not None and not isinstance(split, str):
+        raise ArgumentError(f"split must be a name such as 'train', not {split!r}")
     try:
-        matches = finder.expand("inputs", inputs, remote.Opener(storage_options, config))
+        sources = finder.expand_each("inputs", inputs, remote.Opener(storage_options, config))
     except StorageError as error:
         if isinstance(inputs, list | tuple) and (isinstance(error, MissingError) or error.errno == errno.ENAMETOOLONG):
             raise MissingError(f"{str(error)[:1000]} If the list holds documents, pass iter(documents).") from None
         raise
-    files, passed_over = finder.walk(matches, _Formats(paths.real(out)))
+    files, passed_over = finder.walk(sources, _Formats(paths.real(out), reading), split)
     if not files:
-        raise MissingError(f"{matches[0][0]} holds no text files. Name the files of a corpus, or their folder.")
+        raise MissingError(f"{sources[0][0][0]} holds no text files. Name the files of a corpus, or their folder.")
     return [_for_workers(File.at(path)) if remote.is_url(path) else path for path in files], passed_over
 
 
@@ -40,9 +60,17 @@ def _for_workers(file: File) -> str:
 @dataclass(frozen=True)
 class _Formats:
     out: str
+    reading: corpus.Reading
+
+    @property
+    def takes_any_suffix(self) -> bool:
+        return self.reading.text_format == plain.NAME
 
     def listed_in(self, folder: Folder) -> list[str]:
         return [table.file.path for table in formats.listed_tables(folder) or ()]
+
+    def named_in(self, folder: Folder) -> list[str]:
+        return formats.indexed_shards(folder)
 
     def stored_as(self, path: str) -> str:
         return table.file.path if (table := tables.table_at(path)) else path
@@ -51,5 +79,46 @@ class _Formats:
         offline_index.check([File.at(path) for path in files])
 
     def is_output(self, path: str) -> bool:
-        folder, name = os.path.split(path)
-        return native.is_own_file(name) and paths.real(folder) == self.out
+        folder, _, name = path.rpartition("/")
+        if not native.is_own_file(name):
+            return False
+        own = Folder.around(path)
+        return paths.real(folder) == self.out or (own.has(manifest.NAME) and own.has(_FIRST_INDEX))
+
+    def head(self, path: str) -> bytes:
+        with trying_to(f"read {path}"), opening.open_text(path, self.reading.encoding) as text:
+            return text.reader.read(opening.HEAD_BYTES)
+
+    def documents(self, path: str, count: int) -> list[str]:
+        try:
+            with contextlib.closing(corpus.documents(self._examine(path))) as texts:
+                return list(itertools.islice(texts, count))
+        except (ArgumentError, DataError):  # the job reports it, unless the file is passed over
+            return []
+
+    def is_listing(self, path: str) -> bool:
+        lines = [line.strip().decode("latin-1") for line in self.head(path).splitlines()[:_SAMPLED]]
+        return any(lines) and all(map(_LISTING_LINE.fullmatch, filter(None, lines)))
+
+    def is_settings(self, path: str) -> bool:
+        try:
+            return isinstance(json.loads(self.head(path)), dict)
+        except (ValueError, RecursionError):
+            return False
+
+    def has_documents(self, path: str, like: str | None) -> bool | None:
+        try:
+            column = self._examine(path).column
+        except (ArgumentError, DataError) as error:  # that remedy is given where the rows are sound, and none is text
+            return False if "text_column" in str(error) else None
+        if self.reading.fields:
+            return any(json.loads(row).keys() & set(self.reading.fields) for row in self.documents(path, _SAMPLED))
+        if not column or like is None or self.reading.text_column or column[-1].strip().lower() in _TEXT_NAMES:
+            return bool(column)
+        try:
+            return column == self._examine(like).column
+        except (ArgumentError, DataError):
+            return True
+
+    def _examine(self, path: str) -> TextFile:
+        return corpus.examine(path, self.reading, sampled=False)

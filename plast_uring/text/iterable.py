@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, trying_to
 from ..files import remote
-from . import base, dict_rows, opening, whole_rows
+from . import base, dict_rows, guesses, opening, whole_rows
 from .base import BadRow, LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "iterable"
@@ -61,6 +61,7 @@ def batches(rows: Iterator[Any], wanted: str | None) -> Iterator[TextBatch]:
             return problem.at(number)
 
     column = dict_rows.text_column(PLACE, sample(), wanted)
+    guesses.warn(PLACE, guesses.count([column], wanted))
     documents = itertools.starmap(document, enumerate(itertools.chain(sampled, rows), 1))
     return (lazy.parse() for lazy in base.gather(documents, lambda: 0))
 

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 from .. import charsets
 from ..errors import DataError
 from ..files import File, remote
+from ..files.finder import names
 from ..files.remote import Object, ObjectReader
 from .base import BATCH_BYTES, BLANK
 
 HEAD_BYTES = 64 * 1024  # what `peek` shows of a new stream
-COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+COMPRESSED_SUFFIX = names.COMPRESSED_SUFFIX
 _MAGICS = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a skippable frame

@@ -9,8 +9,9 @@ from .. import arguments
 from ..config import Config
 from ..errors import ArgumentError, MissingError, trying_to
 from ..files import File, Folder, finder, paths
-from ..formats import identify, modules, native
+from ..formats import identify, modules, native, shard_folders
 from ..formats.layout import Request
+from ..formats.native import manifest
 from ..formats.tables import columns, offline_index, scan_file, token_scan
 from ..formats.tables.scan_file import Scan
 from ..formats.tables.table import Table
@@ -34,17 +35,18 @@ def formats() -> list[str]:
 
 
 def write_index(place: arguments.PathLike, format: str | None, column: str | None) -> list[Summary]:
-    """Index all splits: one index for those that share a folder, and one in each split's own."""
+    """Index all splits: one index for each folder that holds data."""
     if format is not None:
         arguments.choice("format", format, formats())
     folder = paths.absolute(arguments.path("the folder", place))
     files = Folder(folder).paths_of(Folder(folder).names())
     whole = finder.Selection(Folder(folder), files)
-    inner = [path for path in paths.natural_order(files) if paths.is_folder(path) and finder.is_split(path, whole)]
-    texts = paths.natural_order(path for path in files if json_lines.is_named(path))
-    if inner and not texts and not any(whole.with_suffix(module.SUFFIXES) for module in modules().values()):
+    texts = paths.natural_order(path for path in files if finder.is_json(path))
+    has_shards = any(whole.with_suffix(module.SUFFIXES) for module in modules().values())
+    below = [] if texts or has_shards else shard_folders(Folder(folder))
+    if inner := [each.path for each in below if each.path != folder]:
         return [summary for path in inner for summary in write_index(path, format, column)]
-    if format != json_lines.NAME:
+    if format != json_lines.NAME and (has_shards or whole.has("index.json") or whole.has(manifest.NAME)):
         ((module, request),) = identify(folder, Config(), format=format)
         if module.NAME == native.NAME:
             return [_add_checksums(request, column)]

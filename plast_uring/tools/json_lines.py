@@ -1,7 +1,6 @@
 """JSON Lines files as tables, as far as inspect, verify and index need. Their rows are found by reading them."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +14,11 @@ from ..formats.tables.columns import Column
 from ..text import base, dict_rows, jsonl, opening
 
 NAME = jsonl.NAME
-_SUFFIX = re.compile(r"\.(jsonl|ndjson|json)$")
-
-
-def is_named(path: str) -> bool:
-    return bool(_SUFFIX.search(opening.COMPRESSED_SUFFIX.sub("", path))) and not finder.is_side_file(path)
 
 
 def tables(request: Request) -> "list[LinesTable]":
     """None beside bare tokens, where such files only describe those."""
-    names = [] if request.with_suffix(raw.SUFFIXES) else [path for path in request.files if is_named(path)]
+    names = [] if request.with_suffix(raw.SUFFIXES) else [path for path in request.files if finder.is_json(path)]
     if not names:
         return []
     if request.folder:

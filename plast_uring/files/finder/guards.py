@@ -1,59 +1,56 @@
-"""What must not pass for data, and what must not be missing from it."""
+"""The shards of one format, once all rules have had their say."""
 
-import collections
 import os
-import re
 from collections.abc import Sequence
 
-from ...errors import ArgumentError, MissingError
+from ...errors import MissingError
+from .. import paths
+from ..file import Folder
+from . import copies, indexes, numbering, roles, splits
+from .decisions import PassedOver
 from .selection import Selection
-from .splits import NUMBERED, one_split, shapes_of, words_in
 
-_SIDE_FILE = re.compile(
-    r"\..*|_success|_(common_)?metadata|(md5|sha[0-9]+)sums(\.txt)?|.*\.(idx|index|crc|md5|sha[0-9]+)"
-    r"|(readme([._-][a-z]{2}([_-][a-z]{2})?)?|licen[cs]e(-[a-z]+)?|notice|copying)(\.(md|txt|rst))?"
-    r"|(_?index|dataset_infos?|dataset_dict|state|manifest|metadata)\.json|(?-i:README|LICEN[CS]E)[._-].*\.(md|txt|rst)",
-    re.IGNORECASE | re.DOTALL,
-)
-_NO_TOKENS = {"mask", "masks", "labels", "offsets", "lengths"}
-
-
-def is_side_file(path: str) -> bool:
-    """Whether it is hidden, or is named like a card, a licence, a checksum or an index."""
-    return _SIDE_FILE.fullmatch(os.path.basename(path)) is not None
+_INDEX = ".idx"  # Megatron's, which shares the fate of its .bin
 
 
 def shards(selection: Selection, suffixes: tuple[str, ...], sidecars: tuple[str, ...] = ()) -> list[str]:
-    """The candidates of one split, once they have passed the guards."""
+    """The candidates of one split. Unless the user named each, they are without copies and side files."""
     files = selection.candidates(suffixes, sidecars)
     if not files:
         raise MissingError(f"{selection.place} holds no {suffixes[0]} files. Check the path and the format.")
-    files = one_split(files, selection)
-    if not selection.by_name:
-        _refuse_companions(files)
-    if selection.folder is not None:
-        _check_complete(files)
-    return files
+    passed_over = PassedOver()
+    if selection.by_name or _has_zephon_index(selection, files):
+        return splits.one_split(files, selection, passed_over)
+    if selection.folder:
+        others = [path for path in selection.files if not path.endswith(suffixes + sidecars)]
+        copies.refuse_unfinished(others, files, suffixes)
+        _note_subfolders(others, suffixes, passed_over)
+    data = files
+    if _INDEX in suffixes:  # a pair counts once, even if one half is lost, which its format reports
+        halves = [path[: -len(_INDEX)] + suffixes[0] if path.endswith(_INDEX) else path for path in files]
+        data = list(dict.fromkeys(paths.on_servers_of(files, halves)))
+    kept = splits.one_split(copies.without_leftovers(data, passed_over), selection, passed_over)
+    kept = roles.only_tokens(kept, passed_over)
+    kept = numbering.check(kept, passed_over, globbed=selection.folder is None, subset_is_usual=False)
+    passed_over.warn()
+    if len(kept) == len(data):
+        return files
+    gone = set(data).difference(kept)
+    gone |= {path.removesuffix(suffixes[0]) + _INDEX for path in gone}
+    return [path for path in files if path not in gone]
 
 
-def _refuse_companions(files: Sequence[str]) -> None:
-    """Masks and offsets are arrays of integers too, and are often saved beside the tokens."""
-    shapes = shapes_of(files)
-    marks = {shape: _NO_TOKENS.intersection(words_in(shape.rpartition("/")[2])) for shape in set(shapes)}
-    if len(set(map(frozenset, marks.values()))) > 1:
-        path = next(path for path, shape in zip(files, shapes, strict=True) if marks[shape])
-        raise ArgumentError(
-            f"{path} is not named like a file of tokens. Leave it out with a glob, or name all files in a list."
-        )
+def _has_zephon_index(selection: Selection, files: Sequence[str]) -> bool:
+    """It knows better than the names what is data and what is missing."""
+    if not selection.folder or "index.json\0" not in selection.text:
+        return False
+    return not indexes.zephon_sizes(selection.folder)[1].keys().isdisjoint(files)
 
 
-def _check_complete(files: Sequence[str]) -> None:
-    numbers = collections.defaultdict(set)
-    for match in filter(None, (NUMBERED.match(path) for path in files if "-of-" in path)):
-        numbers[match[1], int(match[3])].add(int(match[2]))
-    for (stem, total), present in numbers.items():
-        if len(present) < total:
-            raise MissingError(
-                f"only {len(present)} of the {total} files {stem}-*-of-{total:05d}* are there. Fetch the rest, or "
-                "name those that you want with a list or a glob."
-            )
+def _note_subfolders(others: Sequence[str], suffixes: tuple[str, ...], passed_over: PassedOver) -> None:
+    """A folder with shards of its own is the dataset, but more of them below it must not go unnoticed."""
+    for path in others:
+        name = os.path.basename(path)
+        is_plain = "." not in name and splits.without_split(name) == name and not copies.is_leftover(f"/{name}/")
+        if is_plain and paths.is_folder(path) and any(inner.endswith(suffixes) for inner in Folder.at(path).names()):
+            passed_over.add(path, "shards below a folder that has its own; a glob with ** takes both")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from ...errors import ArgumentError, DataError, PlastError, damaged
 from .. import paths
 from ..file import File, Folder
+from .decisions import PassedOver
 from .selection import Selection
 from .splits import no_split, one_split
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 Parser = Callable[[Folder, Any], list[tuple[list[str], Callable[[], T]]]]
 STAND_FOR_FOLDER = ("/manifest.json", "/index.json", "/state.json", "/dataset_dict.json")
 ZEPHON_NAMES = ("index.json", "_index.json")
+UNLISTED = "not in its folder's index"
+_TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
 
 
 @contextlib.contextmanager
@@ -58,6 +61,10 @@ def listed(selection: Selection, parse: Parser[T]) -> list[T]:
     return [opener() for opener in chosen]
 
 
+def paths_in(folder: Folder, parse: Parser[T]) -> list[str]:
+    return list(_parsed(folder, tuple(folder.file("index.json").stamp), parse)[1])
+
+
 @functools.lru_cache(4)  # pretokenize asks for one shard at a time
 def _parsed(folder: Folder, stamp: Any, parse: Parser[T]) -> tuple[list[Callable[[], T]], dict[str, Callable[[], T]]]:
     index = folder / "index.json"
@@ -81,7 +88,59 @@ def refuse_saved_splits(folder: Folder) -> None:
     """For a folder with the `dataset_dict.json` of `save_to_disk`. Test data must not slip into training."""
     if len(splits := _list_in(folder.file("dataset_dict.json"), "splits") or ()) > 1:
         names = ", ".join(map(repr, splits))
-        raise ArgumentError(f"{folder} holds several splits ({names}). Name the folder of each that you want.")
+        raise ArgumentError(f"{folder} holds several splits ({names}). Pass split=, or name one's folder.")
+
+
+def refuse_versioned_table(folder: Folder, names: Sequence[str] | None = None) -> None:
+    """Such a table keeps the files that it has replaced, and only its log says which count."""
+    kinds = [kind for name, kind in _TABLE_LOGS.items() if (folder.has(name) if names is None else name in names)]
+    if names and "metadata" in names and "data" in names and paths.is_folder(inner := folder / "metadata"):
+        kinds += ["an Iceberg" for name in Folder.at(inner).names() if name.endswith(".metadata.json")]
+    if kinds:
+        raise ArgumentError(
+            f"{folder} is {kinds[0]} table, which keeps files that it has replaced. Ask its library for the current "
+            "files, such as with DeltaTable(path).file_uris(), and name them in a list."
+        )
+    if "=" in os.path.basename(folder.path):  # a partition, such as lang=en
+        refuse_versioned_table(folder.parent)
+
+
+def current_snapshot(folder: Folder, names: Sequence[str]) -> Folder | None:
+    """In the Hub's cache of a repository, the revision to read. Its other folders hold the same files again."""
+    if "snapshots" not in names or not ("blobs" in names or "refs" in names):
+        return None
+    snapshots = Folder.at(folder / "snapshots")
+    revisions = [name for name in snapshots.names() if name[0] != "."]
+    if folder.has("refs/main") and (main := folder.file("refs/main").read().decode("latin-1").strip()) in revisions:
+        revisions = [main]
+    if len(revisions) != 1:
+        raise ArgumentError(f"{snapshots} holds {len(revisions)} revisions. Name the folder of the one that you want.")
+    return Folder.at(snapshots / revisions[0])
+
+
+def own_list(folder: Folder, by_format: Callable[[Folder], list[str]]) -> list[str]:
+    """The paths that the folder's index lists, if it has one. `by_format` reads those that only a format can."""
+    if folder.has("state.json") and (saved := saved_names(folder)):
+        return folder.paths_of(map(str, saved))
+    return list(zephon_sizes(folder)[1]) or by_format(folder)
+
+
+def only_listed(files: Sequence[str], by_format: Callable[[Folder], list[str]], passed_over: PassedOver) -> list[str]:
+    """A glob's files, less those that their folder's index leaves out. An index of none of them has no say."""
+    by_folder: dict[str, list[str]] = {}
+    for path in files:
+        by_folder.setdefault(path[: path.rfind("/")], []).append(path)
+    unlisted: list[str] = []
+    sidecars: list[str] = []
+    for inner in by_folder.values():
+        refuse_versioned_table(folder := Folder.around(inner[0]))
+        if (own := set(own_list(folder, by_format))).isdisjoint(inner):
+            continue
+        others = [path for path in inner if path not in own]
+        stems = own.union(os.path.splitext(path)[0] for path in own) if others else own
+        for path in others:  # a listed shard's other form, or a file that belongs to it, is no surprise
+            (sidecars if path in stems or os.path.splitext(path)[0] in stems else unlisted).append(path)
+    return passed_over.without(passed_over.without(files, sidecars), unlisted, UNLISTED)
 
 
 def _list_in(file: File, key: str) -> list[Any] | None:
@@ -91,7 +150,7 @@ def _list_in(file: File, key: str) -> list[Any] | None:
 
 def in_zephon_order(folder: Folder | None, files: Sequence[str]) -> list[str]:
     """The files in the order of Zephon's index, if there is one for them. It decides that order, so it must fit."""
-    index, sizes = _zephon_sizes(folder) if folder else ("", {})
+    index, sizes = zephon_sizes(folder) if folder else ("", {})
     suffixes = {os.path.splitext(path)[1] for path in sizes}
     if not sizes or not (alike := [path for path in files if os.path.splitext(path)[1] in suffixes]):
         return list(files)
@@ -105,7 +164,7 @@ def in_zephon_order(folder: Folder | None, files: Sequence[str]) -> list[str]:
     return [path for path in sizes if path in wanted] + [path for path in files if path not in sizes]
 
 
-def _zephon_sizes(folder: Folder) -> tuple[str, dict[str, int]]:
+def zephon_sizes(folder: Folder) -> tuple[str, dict[str, int]]:
     """The path of the folder's index, and the sizes of its files in its order."""
     for path in filter(paths.exists, folder.paths_of(ZEPHON_NAMES)):
         content = File.at(path).read_json()

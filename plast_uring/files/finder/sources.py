@@ -23,16 +23,21 @@ Match = tuple[str, bool]  # an absolute path or a `Url`, and whether a glob foun
 
 def expand(name: str, source: Any, opener: Opener, implied_suffix: str = "") -> list[Match]:
     """What the argument `name` stands for. A path that leads nowhere is tried with `implied_suffix`."""
+    return [match for matches in expand_each(name, source, opener, implied_suffix) for match in matches]
+
+
+def expand_each(name: str, source: Any, opener: Opener, implied_suffix: str = "") -> list[list[Match]]:
+    """The same, for each item of a list apart."""
     items = opener.addresses(name, source if isinstance(source, list | tuple) else [source])
     if not items:
         raise ArgumentError(f"{name} is an empty list. Name at least one file, folder or glob.")
-    found: list[Match] = []
+    found: list[list[Match]] = []
     for item in items:
         path = item if isinstance(item, Url) else arguments.path(name, item)
         if implied_suffix and not (isinstance(path, Url) and urls.glob_pattern(path)) and not paths.exists(path):
             longer = paths.swap_suffix(path, "", implied_suffix)
             path = longer if paths.exists(longer) else path
-        found += _on_server(str(path), path.tree) if isinstance(path, Url) else _on_disk(path)
+        found.append(_on_server(str(path), path.tree) if isinstance(path, Url) else _on_disk(path))
     return found
 
 

@@ -43,10 +43,10 @@ def recognises(request: Request) -> bool:
 
 
 def tables(request: Request) -> list[Table]:
-    return indexes.listed(request, _parse_index)
+    return indexes.listed(request, parse_index)
 
 
-def _parse_index(folder: Folder, index: Any) -> list[tuple[list[str], Callable[[], Table]]]:
+def parse_index(folder: Folder, index: Any) -> list[tuple[list[str], Callable[[], Table]]]:
     if not index["chunks"]:
         return []
     config = index["config"]

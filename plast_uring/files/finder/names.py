@@ -1,0 +1,33 @@
+"""Taking names apart. A rule is asked once for each shape of name, which keeps 100,000 files quick."""
+
+import re
+from collections.abc import Sequence
+
+from .. import paths
+
+COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
+
+def words_in(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def shapes_of(files: Sequence[str]) -> list[str]:
+    """The names below the folder that all share, with zeros for digits. Most lists have only a few different ones."""
+    shared = len(paths.common_folder(files))
+    return paths.without_digits("\0".join([path[shared:] for path in files])).split("\0") if files else []
+
+
+def by_shape(files: Sequence[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for shape, path in zip(shapes_of(files), files, strict=True):
+        groups.setdefault(shape, []).append(path)
+    return groups
+
+
+def stem_and_suffix(path: str) -> tuple[str, str]:
+    """Of the last name, without a compression's suffix: `a/b.JSON.gz` gives `b` and `.json`."""
+    name = COMPRESSED_SUFFIX.sub("", path[path.rfind("/") + 1 :])
+    stem, dot, suffix = name.rpartition(".")
+    return (stem, dot + suffix.lower()) if stem and suffix[:1].isalpha() else (name, "")

@@ -1,0 +1,22 @@
+"""Telling the user of a column that was taken for want of one named `text`."""
+
+import collections
+from collections.abc import Iterable
+
+from ..files import finder
+from ..formats.tables import columns
+
+
+def count(taken: Iterable[columns.Way], wanted: str | None) -> dict[str, int]:
+    """From the column of each file, those that were guessed, and in how many files."""
+    names = (".".join(way) for way in taken if way and not wanted)
+    return dict(collections.Counter(name for name in names if not columns.same_name(name, columns.TEXT)))
+
+
+def warn(place: str, names: Iterable[str]) -> None:
+    """For a caller that shows no summary."""
+    if listed := [repr(name) for name in names]:
+        finder.warn(
+            f"{place} has rows without a column 'text', so {finder.some_of(listed)} was taken. Pass text_column to "
+            "confirm or change that."
+        )
