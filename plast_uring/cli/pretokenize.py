@@ -24,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--text-column", metavar="NAME", help="default: text, else the only column with strings")
     add("--text-format", choices=corpus.TEXT_FORMATS, help="where a file's content and name do not tell")
     add("--document-per", choices=plain.DOCUMENT_PER, default="file", help="in plain text (default: file)")
+    add("--separator", metavar="LINE", help="in plain text, a line that parts documents, such as '<|endoftext|>'")
     add("--encoding", metavar="NAME", help="of text files that are not Unicode, such as cp1252")
     add("--eos", type=_marker, default="auto", metavar="TOKEN", help="a token, an id, none or auto (the default)")
     add("--bos", type=_marker, default="auto", metavar="TOKEN", help="likewise; auto follows the tokenizer")

@@ -8,7 +8,7 @@ COMPRESSIONS = {
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ",
 }
-TAR = rb"(?s:.{257})ustar[\0 ]"
+TAR = rb"(?s:.{257})ustar(\0|  \0)"
 LFS_POINTER = rb"version https://git-lfs"
 HEAD_BYTES = 512  # no pattern needs more
 

@@ -21,6 +21,7 @@ def pretokenize(
     text_column: str | None = None,
     text_format: str | None = None,
     document_per: str = "file",
+    separator: str | None = None,
     encoding: str | None = None,
     eos: int | str | None = "auto",
     bos: int | str | None = "auto",
@@ -52,6 +53,7 @@ def pretokenize(
         text_column: By default `text` in any letter case, else the only column with strings. `a.b` is nested.
         text_format: "json", "csv", "unquoted-tsv" or "text", where a file's content and name do not tell.
         document_per: In plain text: "file", "line" or "paragraph".
+        separator: In plain text, a line that parts documents, such as "<|endoftext|>".
         encoding: Of text files that are neither UTF-8 nor UTF-16 or UTF-32, such as "cp1252".
         eos: A token or an id; None for no marker; "auto" for the one declared beside the tokenizer.
         bos: Likewise; "auto" gives a BOS if the tokenizer adds one itself.

@@ -14,7 +14,7 @@ from ..errors import trying_to
 from ..formats.native import ShardWriter, origins
 from ..text import corpus
 from ..text.base import BadRow, Piece
-from ..tokenizer import Tokenizer
+from ..tokenizer import Tokenizer, spelling
 from ..tokenizer.chat import counts
 from ..tokenizer.chat.settings import ChatSettings
 from . import chat
@@ -75,6 +75,7 @@ class Unit:
         dtype, chat_encoder = self.settings.dtype, self.settings.chat_encoder(tools)
         chat_counts: dict[str, int] = {}
         mask: NDArray[np.bool_] | None
+        sample = spelling.Sample()
         characters = empty = bad = 0
         lines = [0] * len(self.pieces)
         listed: dict[str, int] = {}
@@ -90,6 +91,7 @@ class Unit:
                             raise corpus.refusal(piece, batch)
                         listed[prefix + BAD_ROWS_SUFFIX] = self._list(prefix + BAD_ROWS_SUFFIX, number, batch.bad_rows)
                     if not chat_encoder:
+                        sample.add(batch.texts)
                         (tokens, lengths), mask = tokenizer.encode(batch.texts, corpus.name_of(piece.file), dtype), None
                     rows.append(np.array(batch.rows, np.int64)[lengths > 0])
                     pieces.append(np.full(len(rows[-1]), number))
@@ -105,7 +107,7 @@ class Unit:
         listed[prefix + ROWS_SUFFIX] = self._note(prefix + ROWS_SUFFIX, np.concatenate(pieces), np.concatenate(rows))
         files = writer.sizes() | listed
         place = tools.cursor.at_end, tools.cursor.fraction
-        return Result(self.name, files, characters, shards, empty, bad, lines, *place, chat_counts)
+        return Result(self.name, files, characters, shards, empty, bad, lines, *place, chat_counts, sample.counts())
 
     def _note(self, name: str, pieces: NDArray[np.int64], rows: NDArray[np.int64]) -> int:
         path, starts = os.path.join(self.folder, name), origins.run_starts(pieces, rows)

@@ -18,7 +18,7 @@ from . import chat
 
 ITERABLE = {"name": None}  # among the inputs; no two are known to be the same
 _MARKERS = ("tokenizer", "dtype", "bos", "eos")
-_UNLESS_RECORDED = {"special_tokens": "text"}
+_UNLESS_RECORDED = {"special_tokens": "text", "separator": None}
 
 
 def entry(file: TextFile) -> dict[str, Any]:

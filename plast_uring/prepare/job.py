@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,13 +14,13 @@ import numpy as np
 import xxhash
 
 from .. import arguments
-from ..errors import ArgumentError, DataError, ExistsError
+from ..errors import ArgumentError, DataError, ExistsError, printable
 from ..files import File, durable, finder, publish, remote
 from ..formats import native
 from ..formats.native import Manifest, manifest
 from ..text import corpus, finding, guesses, iterable
 from ..text.base import TextBatch
-from ..tokenizer import load, tokenizer_files
+from ..tokenizer import load, spelling, tokenizer_files
 from ..tokenizer.chat import counts
 from ..tokenizer.chat import settings as chat_settings
 from . import chat, identity, origins, output, report, shuffle, units
@@ -59,6 +60,8 @@ def _run(
         content = job.run()
     results = list(job.journal.finished.values())
     chat.warn(counts.total(result.chat_counts for result in results))
+    if options.special_tokens == "text" and (message := job.spelling_warning(results)):
+        warnings.warn(printable(message), RuntimeWarning, stacklevel=4)
     shards = content.shards if content else [shard for result in results for shard in result.shards]
     counted: Sequence[Manifest | Result] = [content] if content else results
     return Summary(
@@ -143,6 +146,9 @@ class _Job:
                 settings = self._begin()
             with self._keeping_finished_work():
                 return self._make(settings)
+
+    def spelling_warning(self, results: Sequence[Result]) -> str | None:
+        return spelling.warning(self._tokenizer_files.definition, (result.spelled for result in results))
 
     def _describe(self) -> None:
         tokenizer, options = self._tokenizer, self._options

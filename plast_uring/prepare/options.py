@@ -9,7 +9,7 @@ from typing import Any
 from .. import arguments
 from ..errors import ArgumentError, ArgumentTypeError
 from ..formats.native import manifest
-from ..text import corpus, plain
+from ..text import base, corpus, plain
 from ..tokenizer import SPECIAL_TOKENS
 from ..tokenizer.chat import Chat, conversations
 from ..tokenizer.chat import options as chat_options
@@ -44,6 +44,8 @@ class Options:
     def recorded(self) -> dict[str, Any]:
         """Those that shape the output, and that the manifest has no other place for."""
         reading = {name: value for name, value in dataclasses.asdict(self.reading).items() if name not in _PER_INPUT}
+        if reading["separator"] is None:
+            del reading["separator"]
         if self.special_tokens != "text":  # so that the jobs of 0.1.0, which lack the key, are known again
             reading["special_tokens"] = self.special_tokens
         return {"shard_size": self.shard_size, "shuffle_documents": self.shuffle_documents, **reading}
@@ -86,17 +88,30 @@ def check(given: dict[str, Any]) -> Options:
 
 def check_reading(given: dict[str, Any]) -> corpus.Reading:
     column, name, encoding = given["text_column"], given["text_format"], given["encoding"]
+    if (separator := given["separator"]) is not None:
+        if not isinstance(separator, str) or len(separator.strip(base.BLANK).splitlines()) != 1:
+            raise ArgumentError(
+                f"separator must be the text of one line, such as '<|endoftext|>', not {separator!r}. For blank lines, "
+                "pass document_per='paragraph'."
+            )
+        if given["document_per"] != "file":
+            raise ArgumentError("separator and document_per both say where a document ends. Pass one of them.")
     return corpus.Reading(
         None if column is None else _column("text_column", column),
         None if name is None else arguments.choice("text_format", name, corpus.TEXT_FORMATS),
         arguments.choice("document_per", given["document_per"], plain.DOCUMENT_PER),
         None if encoding is None else _encoding("encoding", encoding),
+        separator and separator.strip(base.BLANK),
     )
 
 
 def check_for_iterable(options: Options) -> None:
     if options.split is not None:
         raise ArgumentError("an iterable has no splits. Leave split out, and pass the rows of the one that you want.")
+    if options.reading.separator is not None:
+        raise ArgumentError(
+            "separator parts the text of files, and each item of an iterable is one document. Pass paths."
+        )
     if options.task or options.on_ray:
         raise ArgumentError(
             f"an iterable can only be tokenized locally, not with {'task' if options.task else 'executor=ray'}. "

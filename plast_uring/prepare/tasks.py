@@ -28,6 +28,7 @@ class Result:
     at_end: bool = True  # of the file that was read last
     fraction: float = 1  # of that file, which lies behind
     chat_counts: dict[str, int] = field(default_factory=dict)
+    spelled: dict[str, int] = field(default_factory=dict)  # the counts of a `spelling.Sample`
 
 
 class Tools:

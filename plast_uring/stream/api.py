@@ -17,7 +17,7 @@ class TextStream(OnTheFly):
 
     Args:
         source: A file, folder (searched recursively), glob or URL, or a list of them.
-        tokenizer, split, text_column, text_format, document_per, encoding, eos, bos, special_tokens:
+        tokenizer, split, text_column, text_format, document_per, separator, encoding, eos, bos, special_tokens:
             As for `pretokenize`.
         on_error: "skip" leaves out bad rows, warns of them, and counts them in the loader's `stats`.
         scan_options: A `pyarrow.dataset.ParquetFragmentScanOptions`, for Parquet files. It changes no batch.
@@ -34,6 +34,7 @@ class TextStream(OnTheFly):
         text_column: str | None = None,
         text_format: str | None = None,
         document_per: str = "file",
+        separator: str | None = None,
         encoding: str | None = None,
         eos: int | str | None = "auto",
         bos: int | str | None = "auto",

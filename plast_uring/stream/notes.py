@@ -3,6 +3,9 @@
 import math
 import warnings
 
+from ..errors import printable
+from ..tokenizer import Tokenizer, spelling
+
 _UNEVEN = 4  # between the amounts of text in two lanes, which should be equal
 
 
@@ -11,6 +14,7 @@ class Notes:
 
     def __init__(self) -> None:
         self._bad_rows: dict[tuple[int, int], int] = {}  # by file and piece, so that none counts twice
+        self._sample = spelling.Sample()
         self._least_text = math.inf
         self._most_text = 0
         self._found: dict[str, str] = {}  # the first of each kind
@@ -23,6 +27,11 @@ class Notes:
     def bad_rows(self, piece: tuple[int, int], count: int, place: str) -> None:
         self._bad_rows[piece] = max(count, self._bad_rows.get(piece, 0))
         self._found.setdefault("bad", f"left out a bad row of {place}. The loader's stats() count all such rows.")
+
+    def encoding(self, texts: list[str], tokenizer: Tokenizer) -> None:
+        if tokenizer.special_tokens == "text" and "spelled" not in self._found and self._sample.add(texts):
+            message = spelling.warning(tokenizer.definition, [self._sample.counts()])
+            self._found.update({"spelled": printable(message)} if message else {})
 
     def lane_had(self, characters: int, *, finished: bool) -> None:
         """How much text a lane has had in its epoch."""

@@ -69,6 +69,7 @@ class RowMaker(ReadAhead):
         self._output = output
         self._schedule = schedule
         self._start = start
+        self._notes = notes
         self._windows = WindowCache(files, len(start.trails), notes)
         seed = schedule.seed if schedule.shuffle else None
         self._walks = Walks(self._windows, schedule.lanes, seed, notes)
@@ -149,6 +150,7 @@ class RowMaker(ReadAhead):
                 for lane, count in wanted.items()
             }
             joined = [text for some in texts.values() for text in some]
+            self._notes.encoding(joined, self._tokenizer)
             try:
                 tokens, lengths = self._tokenizer.encode(joined, "the corpus")
             except DataError:

@@ -79,7 +79,7 @@ def _check(state: Any, files: Files, tokenizer: Tokenizer, settings: dict[str, A
     check_version(state, VERSION)
     if "text" not in state:
         refuse(["it comes from token shards, not from a TextStream"])
-    state = {"special_tokens": "text"} | state  # 0.1.0 had no choice
+    state = {"special_tokens": "text", "separator": None} | state  # 0.1.0 had no choice
     differences = [
         f"{name} is {state[name]!r} in the state and {value!r} here"
         for name, value in settings.items()

@@ -2,14 +2,14 @@
 
 A reader is a module with `NAME`, `examine`, `pieces` and `lazy_batches`, and a line in `corpus.py`:
 
-- `examine(file, stream, column)` completes the `TextFile`.
+- `examine(file, stream, column)` completes the `TextFile`. An archive gets the whole `Reading`.
 - `pieces(file, piece_bytes)` cuts it. It is absent, or gives None, where the places to cut show only as it is read.
 - `lazy_batches(piece)` yields the batches from `piece.entry` on. It may run past `piece.stop`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import charsets
 
@@ -19,6 +19,18 @@ END = 2**62  # a place past the end of any file
 BLANK = " \t\n\r\v\f"  # all else is text
 
 ENCODING_REMEDY = "If the file has another encoding, pass it as encoding (such as --encoding cp1252)"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The arguments that say how files are read."""
+
+    text_column: str | None = None
+    text_format: str | None = None
+    document_per: str = "file"
+    encoding: str | None = None
+    separator: str | None = None
+    fields: tuple[str, ...] = ()  # of whole rows, which are then read in place of a column; any may be missing
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class TextFile:
     seekable: bool = True  # whether its bytes are the text's: no compression, and UTF-8
     encoding: str = "utf-8"
     column: tuple[str, ...] = ()  # the way to it, through nested fields
-    dialect: tuple[str | int, ...] = ()  # what else its reader has found out
+    dialect: tuple[Any, ...] = ()  # what else its reader has found out
     fields: tuple[str, ...] = ()  # where whole rows are read in place of a column: see whole_rows.py
 
 

@@ -2,58 +2,49 @@
 
 import contextlib
 import dataclasses
-import os
-import re
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
 from ..errors import DataError, printable, trying_to
-from ..files import File, parallel
+from ..files import File, parallel, signatures
 from ..files.remote import Object
-from . import arrow, delimited, iterable, json_array, jsonl, lines, opening, parquet, plain, tables, whole_rows
+from . import (
+    archive,
+    arrow,
+    delimited,
+    iterable,
+    json_array,
+    jsonl,
+    lines,
+    opening,
+    parquet,
+    plain,
+    tables,
+    warc,
+    whole_rows,
+)
 from .base import END, BadRow, LazyBatch, Piece, TextBatch, TextFile, whole
+from .base import Reading as Reading
 
 TEXT_FORMATS = ("json", delimited.NAME, delimited.UNQUOTED, plain.NAME)  # what the user may pass
 _READERS: dict[str, Any] = {
-    r.NAME: r for r in (jsonl, json_array, delimited, plain, parquet, arrow, tables, iterable, whole_rows)
+    r.NAME: r
+    for r in (jsonl, json_array, delimited, plain, parquet, arrow, tables, iterable, whole_rows, archive, warc)
 }
-_BY_MAGIC = {b"PAR1": parquet.NAME, b"ARROW1": arrow.NAME, b"\xff\xff\xff\xff": arrow.NAME}
-_BY_SUFFIX = {
-    suffix: name
-    for name, suffixes in {
-        "json": ".json .jsonl .ndjson",
-        delimited.NAME: ".csv .tsv .tab",
-        plain.NAME: ".txt .text .md .markdown .rst",
-        parquet.NAME: ".parquet",
-        arrow.NAME: ".arrow .feather",
-    }.items()
-    for suffix in suffixes.split()
+_BY_MAGIC = {
+    rb"PAR1": parquet.NAME,
+    rb"ARROW1|\xff\xff\xff\xff": arrow.NAME,
+    signatures.TAR: archive.NAME,
+    warc.MAGIC: warc.NAME,
 }
-_UNREADABLE = {
-    rb"PK\x03\x04|7z\xbc\xaf|\x04\x22\x4d\x18|.{257}ustar[\0 ]": "It is a zip, 7z, lz4 or tar archive: unpack it first",
-    rb"version https://git-lfs": "It is a Git LFS pointer: run `git lfs pull`",
-}
-_LOOKS_LIKE_JSON = re.compile(r'(\[\s*)?\{\s*"', re.ASCII)
 _USUAL_COMPRESSION = 4
 _SAMPLE_WINDOWS = 16
 _SAMPLE_WINDOW_BYTES = 16 * 1024
 _FULLY_SAMPLED_BYTES = _SAMPLE_WINDOWS * _SAMPLE_WINDOW_BYTES
 _EXAMINING_THREADS = 8
-
-
-@dataclass(frozen=True)
-class Reading:
-    """The arguments that say how files are read."""
-
-    text_column: str | None = None
-    text_format: str | None = None
-    document_per: str = "file"
-    encoding: str | None = None
-    fields: tuple[str, ...] = ()  # of whole rows, which are then read in place of a column; any may be missing
 
 
 def examine_all(paths: Sequence[str], reading: Reading) -> list[TextFile]:
@@ -81,7 +72,7 @@ def examine(path: str, reading: Reading, *, sampled: bool = True) -> TextFile:
     with trying_to(f"read {path}"), opening.open_text(path, reading.encoding) as text:
         name = _format(path, text, reading)
         if name in _BY_MAGIC.values():
-            text = text._replace(encoding="utf-8")
+            text = text._replace(reader=text.unpacked, encoding="utf-8")
         head_bytes = len(text.reader.peek())
         measured = text.compression is None or head_bytes < opening.HEAD_BYTES
         unpacked_bytes = head_bytes if measured else max(head_bytes, status.st_size * _USUAL_COMPRESSION)
@@ -97,36 +88,37 @@ def examine(path: str, reading: Reading, *, sampled: bool = True) -> TextFile:
             encoding=text.encoding,
             fields=reading.fields,
         )
-        if reading.fields and name == plain.NAME:
+        if reading.fields and name in (plain.NAME, warc.NAME):
             raise DataError(f"{path} is plain text, which has no conversations. Leave it out, or pass text_format.")
         if reading.fields and name in whole_rows.TABLE_FORMATS:
             return whole_rows.examine(file)
+        if name == archive.NAME:
+            return archive.examine(file, text, reading)
         if file.format in (delimited.NAME, plain.NAME):
-            file = dataclasses.replace(file, dialect=(reading.document_per if name == plain.NAME else name,))
+            file = dataclasses.replace(file, dialect=plain.dialect(reading) if name == plain.NAME else (name,))
         examined: TextFile = _READERS[file.format].examine(file, text, reading.text_column)
     return examined
 
 
 def _format(path: str, text: opening.TextReader, reading: Reading) -> str:
     """By the content where that is sure, else by the user's word, else by the name."""
-    with opening.open_stored(path) as stored:
-        start = text.reader.peek() if text.compression else stored.peek()
-    binary = next((name for magic, name in _BY_MAGIC.items() if start.startswith(magic)), None)
-    by_suffix = _BY_SUFFIX.get(os.path.splitext(opening.COMPRESSED_SUFFIX.sub("", path))[1].lower())
-    remedy = next((remedy for magic, remedy in _UNREADABLE.items() if re.match(magic, start, re.DOTALL)), None)
-    if binary and text.compression:
+    start = text.unpacked.peek()
+    binary, remedy = signatures.explain(start, _BY_MAGIC), signatures.explain(start)
+    by_suffix = opening.format_by_name(path)
+    if binary in (parquet.NAME, arrow.NAME) and text.compression:
         remedy = f"It is {binary} within {text.compression}: unpack it first"
     elif not binary and by_suffix in _BY_MAGIC.values():
         remedy = remedy or "It is empty or damaged: fetch or write it again"
     if remedy:
         raise DataError(f"cannot read {path}. {remedy}.")
-    head = text.head()
-    name = binary or reading.text_format
-    if name is None and _LOOKS_LIKE_JSON.match(head):
+    if binary:
+        return binary
+    head, name = text.head(), reading.text_format
+    if name is None and json_array.LOOKS_LIKE_JSON.match(head):
         if by_suffix not in (None, "json"):
             raise DataError(f"{path} is named like {by_suffix} but begins like JSON. Pass either as text_format.")
         name = "json"
-    name = name or by_suffix or ("json" if not head else plain.NAME if reading.document_per != "file" else None)
+    name = name or by_suffix or ("json" if not head else plain.NAME if plain.dialect(reading) != ("file",) else None)
     if name is None:
         raise DataError(
             f"cannot tell the format of {path}. Pass one of {', '.join(map(repr, TEXT_FORMATS))} as text_format, "

@@ -1,15 +1,13 @@
 """CSV and TSV. The header, which may stand below a title, tells the separator."""
 
-import collections
-import contextlib
 import csv
 import dataclasses
 import io
 import itertools
 import re
 import threading
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from .. import charsets
 from ..errors import DataError
@@ -20,10 +18,11 @@ from .base import LazyBatch, Piece, RowProblem, TextFile
 NAME = "csv"
 UNQUOTED = "unquoted-tsv"  # a file's dialect begins with this or with NAME
 _SEPARATORS = ",;\t|"
-_SAMPLED_ROWS = 100
 # Numbers, dates, times and the usual words for a missing or a true or false value.
 _NOT_TEXT = re.compile(r"[-+0-9.,:/ ]*([0-9][et][-+0-9.:]+)?z?|[-+]?inf(inity)?|nan|n/a|null|true|false", re.IGNORECASE)
 _COLUMN_NAME = re.compile(r"\s*[^\W\d][\w.-]*\s*")
+_QUOTED = re.compile(r'"[^"]*("|\Z)')
+_T = TypeVar("_T")
 _limit_lock = threading.Lock()
 _limits: list[int] = []  # the process's own, then ours for each further thread that parses
 
@@ -45,10 +44,48 @@ def _filled(row: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
+class _Table(NamedTuple):
+    """One way to read the start of a file."""
+
+    separator: str
+    rows: list[list[str]]  # one that cannot be parsed is empty
+    header: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        return self.rows[self.header]
+
+    @property
+    def above(self) -> list[list[str]]:
+        return list(filter(_filled, self.rows[: self.header]))
+
+    @property
+    def below(self) -> list[list[str]]:
+        return list(filter(_filled, self.rows[self.header + 1 :]))
+
+    def is_regular(self) -> bool:
+        """Whether most rows have a cell for each name."""
+        return 2 * sum(len(row) == len(self.names) for row in self.below) >= len(self.below)
+
+    def loses_no_data(self, is_asked_for: bool) -> bool:
+        """Whether all that stands above the header can only be a title."""
+        if not (above := self.above):
+            return True
+        if any(cell.strip() and _NOT_TEXT.fullmatch(cell.strip()) for cell in self.names) or not self.is_regular():
+            return False
+        is_apart = not _filled(self.rows[self.header - 1])
+        if len(above[0]) >= len(self.names) and above[0][-1].strip():  # as wide as a header, so rows may follow it
+            return is_apart and len(above) == 1 and (is_asked_for or not _are_names(above[0]))
+        return is_apart or max(map(_filled, above)) < _filled(self.names)
+
+
+def _are_names(row: list[str]) -> bool:
+    return all(_COLUMN_NAME.fullmatch(name) for name in row if name.strip())
+
+
 def _sample(head: str, dialect: _Dialect) -> list[list[str]]:
-    """The first rows. One that cannot be parsed counts as empty."""
     reader, rows = dialect.reader(io.StringIO(head, newline="")), []
-    for _ in range(_SAMPLED_ROWS):
+    for _ in range(columns.SAMPLED_ROWS):
         try:
             rows.append(next(reader))
         except csv.Error:
@@ -58,32 +95,28 @@ def _sample(head: str, dialect: _Dialect) -> list[list[str]]:
     return rows
 
 
-def _named_header(rows: list[list[str]], name: str) -> int | None:
-    """The first row that has the name, if what stands above it looks like a title and not like data."""
-    for number, row in enumerate(rows):
-        if any(columns.same_name(cell, name) for cell in row):
-            if number and any(cell.strip() and _NOT_TEXT.fullmatch(cell.strip()) for cell in row):
-                return None
-            above = [_filled(other) for other in rows[:number]]
-            apart = above and not above[-1] and max(above) <= 2
-            return number if apart or max(above, default=0) < _filled(row) else None
-    return None
+def _find_header(samples: dict[str, list[list[str]]], wanted: Sequence[str], is_asked_for: bool) -> _Table:
+    """The first row that names a wanted column, or that names all columns of a table. Else the first row."""
+    tables = [
+        _Table(separator, rows, number)
+        for number in range(max(map(len, samples.values())))
+        for separator, rows in samples.items()
+        if number < len(rows) and _filled(rows[number])
+    ]
+    named = (own for own in tables if any(columns.same_name(cell, name) for cell in own.names for name in wanted))
+    wide = (own for own in tables if _filled(own.names) > 1 and _are_names(own.names) and own.is_regular())
+    by_name, by_shape = (next((own for own in some if own.loses_no_data(is_asked_for)), None) for some in (named, wide))
+    if by_name and not (by_shape and by_shape.header < by_name.header and by_shape.separator != by_name.separator):
+        return by_name
+    firsts = [table for table in tables if table.header == tables[0].header]
+    first = max(firsts, key=lambda own: own.is_regular() * len(own.names), default=_Table(",", [[]]))
+    return by_shape or first
 
 
-def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
-    """The most common number of cells in a row, and how many rows have it."""
-    widths = collections.Counter(len(row) for row in rows if _filled(row))
-    return max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
-
-
-def _is_whole_table(rows: list[list[str]]) -> bool:
-    """Whether all rows have the same cells, and more than one. The last may be cut off."""
-    filled = [row for row in rows if _filled(row)]
-    return (
-        len(filled) > 1
-        and len(filled[0]) > 1
-        and all(len(row) == len(filled[0]) for row in filled[: max(2, len(filled) - 1)])
-    )
+def _is_spaced(head: str, separator: str) -> bool:
+    """Whether a space follows each separator, as in a table that was typed. Else one belongs to its text."""
+    bare = _QUOTED.sub('"', head)
+    return separator + " " in bare and not re.search(re.escape(separator) + r"[^ \r\n]", bare)
 
 
 def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
@@ -93,69 +126,69 @@ def examine(file: TextFile, text: opening.TextReader, column: str | None) -> Tex
     kind = str(file.dialect[0])
     usual = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", file.path, re.IGNORECASE) else ","
     separators = "\t" if kind == UNQUOTED else usual + _SEPARATORS
-    samples = {separator: _sample(head, _Dialect(kind, separator)) for separator in separators}
-    if file.fields:  # the first that is there tells the header
-        present = (
-            name for name in file.fields if any(_named_header(rows, name) is not None for rows in samples.values())
-        )
-        column = next(present, file.fields[0])
-    named = {s: n for s, rows in samples.items() if (n := _named_header(rows, column or columns.TEXT)) is not None}
-    if any(_is_whole_table(rows) for s, rows in samples.items() if s not in named):
-        # A name that stands alone below the first row is then a line of a quoted text.
-        named = {s: number for s, number in named.items() if not number or len(samples[s][number]) > 1}
-    if named:
-        separator = min(named, key=lambda s: named[s])
-        header = named[separator]
-    else:
-        widths = {s: _usual_width(rows) for s, rows in samples.items()}
-        separator = max(widths, key=lambda s: widths[s][1] if widths[s][0] > 1 else 0)
-        full = [_filled(row) if len(row) == widths[separator][0] else 0 for row in samples[separator]]
-        header = next((number for number, count in enumerate(full) if count >= min(2, max(full))), 0)
-    names, *rows = samples[separator][header:]
-    spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:] if name)
-    # Where the first row may be data, taking it for a header would lose it unnoticed.
-    plausible = all(_COLUMN_NAME.fullmatch(name) for name in names if name.strip())
-
-    def has_text(i: int) -> bool:
-        return plausible and any(len(row) > i and not _NOT_TEXT.fullmatch(row[i].strip()) for row in rows)
-
-    found = [columns.Column((name,), "string", "text" if has_text(i) else "other") for i, name in enumerate(names)]
-    try:
-        name = columns.choose_text(file.path, found, column).name
-    except DataError as error:
-        hint = "" if plausible else " If its first row is data, add a header, or pass text_format='text'."
-        raise DataError(f"{error}{hint}") from None
-    dialect = _Dialect(kind, separator, spaced, header + 1, len(names), names.index(name))
+    dialects = {own: _Dialect(kind, own, _is_spaced(head, own)) for own in separators}
+    samples = {separator: _sample(head, dialect) for separator, dialect in dialects.items()}
+    table = _find_header(samples, file.fields or [column or columns.TEXT], bool(column or file.fields))
+    names = table.names
+    if file.fields:
+        column = next((name for name in file.fields if name in map(str.strip, names)), file.fields[0])
+    name = _text_column(file.path, table, column)
+    dialect = dialects[table.separator]._replace(
+        header=table.header + 1, width=len(names), text_index=names.index(name)
+    )
     if file.fields:  # now one for each cell
         fields = tuple(name if name in file.fields else "" for name in map(str.strip, names))
         return dataclasses.replace(file, dialect=dialect, fields=fields)
     return dataclasses.replace(file, column=(name.strip(),), dialect=dialect)
 
 
+def _text_column(path: str, table: _Table, wanted: str | None) -> str:
+    names, below = table.names, table.below
+    # Where the first row may be data, taking it for a header would lose it unnoticed.
+    may_guess = _are_names(names)
+    values = [
+        [row[i] for row in below if len(row) > i and not _NOT_TEXT.fullmatch(row[i].strip())] for i in range(len(names))
+    ]
+    found = [
+        columns.Column((name,), "string", "text" if may_guess and own else "other")
+        for name, own in zip(names, values, strict=True)
+    ]
+    try:
+        name = columns.choose_text(path, found, wanted, lambda own: values[names.index(own.name)]).name
+    except columns.ColumnError as error:
+        hint = "" if may_guess else " If its first row is data, add a header, or pass text_format='text'."
+        raise columns.ColumnError(f"{error}{hint}") from None
+    if wanted is None and len(names) == 1 and not columns.same_name(name, columns.TEXT):
+        second = next(row for row in range(table.header + 1, len(table.rows)) if _filled(table.rows[row]))
+        if second > table.header + 1 and columns.same_name(below[0][0], columns.TEXT):
+            raise columns.ColumnError(
+                f"{path} begins with {name!r}, which may be a title or the header. Pass {below[0][0]!r} or {name!r} as "
+                "text_column."
+            )
+    return name
+
+
 def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
     with opening.open_text(piece.file.path, piece.file.encoding) as text:
-        gathered = base.gather(_documents(piece.file, text), text.fraction)
-        while True:
-            with _long_fields():
-                lazy = next(gathered, None)
-            if lazy is None:
-                return
-            yield lazy
+        yield from with_long_fields(base.gather(rows(piece.file, text), text.fraction))
 
 
-@contextlib.contextmanager
-def _long_fields() -> Iterator[None]:
-    """The limit is global, so the last thread that leaves puts it back for the rest of the process."""
-    with _limit_lock:
-        _limits.append(csv.field_size_limit(base.MAX_DOCUMENT_BYTES))
-    try:
-        yield
-    finally:
+def with_long_fields(batches: Iterator[_T]) -> Iterator[_T]:
+    """The library's limit is global, so the last thread that has parsed puts it back for the rest of the process."""
+    while True:
         with _limit_lock:
-            csv.field_size_limit(_limits.pop())
+            _limits.append(csv.field_size_limit(base.MAX_DOCUMENT_BYTES))
+        try:
+            batch = next(batches, None)
+        finally:
+            with _limit_lock:
+                csv.field_size_limit(_limits.pop())
+        if batch is None:
+            return
+        yield batch
 
 
-def _documents(file: TextFile, text: opening.TextReader) -> Iterator[base.Row]:
+def rows(file: TextFile, text: opening.TextReader) -> Iterator[base.Row]:
     dialect = _Dialect._make(file.dialect)
     wrapper = io.TextIOWrapper(text.reader, charsets.UTF8.name, "surrogateescape", newline="")
 
@@ -179,6 +212,10 @@ def _documents(file: TextFile, text: opening.TextReader) -> Iterator[base.Row]:
                 row = next(reader, None)
                 if row is None:
                     return
+                if dialect.spaced and reader.line_num == first and '"' not in line:  # further spaces are text
+                    row = (
+                        line.rstrip("\r\n").replace(dialect.separator + " ", dialect.separator).split(dialect.separator)
+                    )
                 if number > dialect.header and any(map(str.strip, row)):
                     yield first, _text(row, dialect, file)
             except csv.Error as error:

@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..formats.tables.columns import TEXT, Column, Way, choose_text, same_name
+from ..formats.tables.columns import SAMPLED_ROWS, TEXT, Column, Way, choose_text, same_name
 from .base import RowProblem, checked
 
-_SAMPLED_ROWS = 100
 _MAX_DEPTH = 16
 _TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 
@@ -16,21 +15,36 @@ def text_column(path: str, rows: Iterable[Any], wanted: str | None) -> Way:
     """The first rows decide. Bad ones are left for the job to report."""
     named = (wanted or TEXT,)
     found: dict[Way, Column] = {}
-    for row in itertools.islice(rows, _SAMPLED_ROWS):
+    values: dict[Way, list[str]] = {}
+    for row in itertools.islice(rows, SAMPLED_ROWS):
         for column in columns_of(row):
+            if column.holds == "text":
+                values.setdefault(column.way, []).append(_value_at(row, column.way))
             if column.way not in found or column.holds == "text":
                 found[column.way] = column
         if named in found:
             break
-    return choose_text(path, list(found.values()), wanted).way if found else named
+    return choose_text(path, list(found.values()), wanted, lambda own: values[own.way]).way if found else named
+
+
+def _value_at(row: Any, way: Way) -> str:
+    for name in way:
+        row = next(value for key, value in row.items() if str(key) == name)
+    return str(row)[:1000]
 
 
 def columns_of(row: Any, above: Way = ()) -> Iterator[Column]:
     if isinstance(row, Mapping) and len(above) < _MAX_DEPTH:
         for name, value in row.items():
             way = (*above, str(name))
-            yield Column(way, _TYPES.get(type(value), "null"), "text" if isinstance(value, str) else "other")
+            yield Column(way, _type_of(value), "text" if isinstance(value, str) else "other")
             yield from columns_of(value, way)
+
+
+def _type_of(value: Any) -> str:
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):
+        return f"array of {{{', '.join(map(str, value[0]))}}}"
+    return _TYPES.get(type(value), "null")
 
 
 def text_of(row: Any, column: Way, encoding: str | None = None) -> str:

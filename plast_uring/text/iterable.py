@@ -1,14 +1,18 @@
 """Documents from a Python iterable. The caller's process walks it, and hands parts to workers in spool files."""
 
+import contextlib
+import io
 import itertools
 import marshal
 import os
+import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, trying_to
 from ..files import remote
-from . import base, dict_rows, guesses, opening, whole_rows
+from . import base, dict_rows, guesses, json_array, jsonl, opening, plain, warc, whole_rows
 from .base import BadRow, LazyBatch, Piece, RowProblem, TextBatch, TextFile
 
 NAME = "iterable"
@@ -31,13 +35,51 @@ def separate(inputs: Any) -> tuple[Any, Iterator[Any] | None]:
             f"inputs must be paths, or an iterable of strings or rows, not {type(inputs).__name__}. "
             "Pass one split of a DatasetDict, or one column of a table."
         ) from None
+    if isinstance(inputs, io.IOBase) or hasattr(inputs, "readline"):
+        return None, _rows_of_file(rows, str(getattr(inputs, "name", "the open file")))
     first = list(itertools.islice(rows, 1))
     if first and (isinstance(first[0], os.PathLike) or (isinstance(first[0], str) and os.path.isfile(first[0]))):
         raise ArgumentError(
             f"inputs yields {first[0]}, a file's path, which would be tokenized as text. Pass paths in a list, or "
             "documents as rows such as {'text': ...}."
         )
+    with contextlib.suppress(RowProblem):
+        if first and isinstance(first[0], str) and first[0].endswith("}\n") and jsonl.row_of(first[0]):
+            warnings.warn(
+                "inputs yields lines of JSON, which are tokenized with their braces and escapes. For the text in them, "
+                "pass the file's path, or map(json.loads, lines).",
+                RuntimeWarning,
+                stacklevel=6,
+            )
     return None, itertools.chain(first, rows)
+
+
+def _rows_of_file(lines: Iterator[Any], name: str) -> Iterator[Any]:
+    """The lines of an open file are documents only in plain text. Those of JSON Lines are rows."""
+    start: list[Any] = []
+    for line in lines:
+        start.append(line)
+        if line.strip():
+            break
+    head = start[-1] if start else ""
+    head = (head if isinstance(head, str) else head.decode("latin-1").removeprefix("\xef\xbb\xbf")).lstrip("\ufeff \t")
+    lines, by_name = itertools.chain(start, lines), opening.format_by_name(name)
+    if head.startswith("{") and json_array.LOOKS_LIKE_JSON.match(head) and by_name in (None, json_array.NAME):
+        return (_parsed(line) for line in lines if line.strip())
+    is_other = (
+        json_array.LOOKS_LIKE_JSON.match(head) or head.strip() in ("[", "{") or re.match(warc.MAGIC.decode(), head)
+    )
+    if by_name == plain.NAME or (by_name is None and not is_other):
+        return lines
+    raise ArgumentError(f"the lines of {name} are not its documents. Pass its path in place of the open file.")
+
+
+def _parsed(line: str | bytes) -> Any:
+    """The row, or the `RowProblem` that it has."""
+    try:
+        return jsonl.row_of(line.removeprefix("\ufeff") if isinstance(line, str) else base.decoded(line, "utf-8"), int)
+    except RowProblem as problem:
+        return problem
 
 
 def batches(rows: Iterator[Any], wanted: str | None) -> Iterator[TextBatch]:
@@ -52,6 +94,8 @@ def batches(rows: Iterator[Any], wanted: str | None) -> Iterator[TextBatch]:
 
     def document(number: int, row: Any) -> base.Row:
         try:
+            if isinstance(row, RowProblem):
+                raise row
             if isinstance(row, Mapping):
                 return number, dict_rows.text_of(row, column)
             if not isinstance(row, str):
@@ -69,7 +113,7 @@ def batches(rows: Iterator[Any], wanted: str | None) -> Iterator[TextBatch]:
 def whole_row_batches(rows: Iterator[Any], fields: tuple[str, ...], from_arrow: bool) -> Iterator[TextBatch]:
     def document(number: int, row: Any) -> base.Row:
         try:
-            return number, whole_rows.dump(row, fields, from_arrow)
+            return row.at(number) if isinstance(row, RowProblem) else (number, whole_rows.dump(row, fields, from_arrow))
         except RowProblem as problem:
             return problem.at(number)
 

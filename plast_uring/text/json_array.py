@@ -16,6 +16,7 @@ from . import base, dict_rows, opening, whole_rows
 from .base import BATCH_BYTES, LazyBatch, Piece, RowProblem, TextFile
 
 NAME = "json"
+LOOKS_LIKE_JSON = re.compile(r'(\[\s*)?\{\s*"', re.ASCII)
 # An array, unless it is only a bad first line among objects; or an indented object.
 SPANS_LINES = re.compile(r"\[(?![^\n]*\][ \t\r]*\n\s*\{)|\{[ \t]*[\r\n]", re.ASCII)
 _BLANK = re.compile(r"[ \t\r\n]*")
@@ -27,7 +28,7 @@ def examine(file: TextFile, text: opening.TextReader, column: str | None) -> Tex
         return file
     if text.head().startswith("{"):  # a lone object is often a folder's metadata, so not just any string will do
         column = column or columns.TEXT
-    return dataclasses.replace(file, column=dict_rows.text_column(file.path, _Items(file.path, text), column))
+    return dataclasses.replace(file, column=dict_rows.text_column(file.path, Items(file.path, text), column))
 
 
 def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
@@ -44,11 +45,11 @@ def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
             return problem.at(number)
 
     with opening.open_text(file.path, file.encoding) as text:
-        items = _Items(file.path, text, int if file.fields else float)
+        items = Items(file.path, text, int if file.fields else float)
         yield from base.gather((document(*item) for item in enumerate(items, 1)), text.fraction)
 
 
-class _Items:
+class Items:
     """Parses one item at a time. Broken syntax always ends the job, since the next item cannot be found after it."""
 
     def __init__(self, path: str, text: opening.TextReader, parse_int: type = float) -> None:

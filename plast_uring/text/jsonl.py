@@ -31,6 +31,19 @@ def examine(file: TextFile, text: opening.TextReader, column: str | None) -> Tex
     return dataclasses.replace(file, column=dict_rows.text_column(file.path, rows(), column))
 
 
+def items(path: str, text: opening.TextReader, parse_int: type) -> Iterator[Any]:
+    """For a stream that can be read only once: each row, or the `RowProblem` that it has."""
+    for _, data in lines.runs(text.reader):
+        if data is None:
+            yield base.too_long()
+        for line in io.BytesIO(data or b""):
+            try:
+                if (decoded := base.decoded(line.removesuffix(b"\n"), text.encoding)).strip(base.BLANK):
+                    yield row_of(decoded, parse_int)
+            except RowProblem as problem:
+                yield problem
+
+
 def filled_lines(text: opening.TextReader) -> Iterator[str]:
     """The lines that are not blank. Undecodable bytes become surrogates, and a line that is too long is empty."""
     for _, data in lines.runs(text.reader):

@@ -3,7 +3,6 @@
 import codecs
 import io
 import os
-import re
 import resource
 import weakref
 from collections.abc import Iterator
@@ -12,19 +11,22 @@ from typing import Any, NamedTuple
 
 from .. import charsets
 from ..errors import DataError
-from ..files import File, remote
+from ..files import File, remote, signatures
 from ..files.finder import names
 from ..files.remote import Object, ObjectReader
 from .base import BATCH_BYTES, BLANK
 
 HEAD_BYTES = 64 * 1024  # what `peek` shows of a new stream
 COMPRESSED_SUFFIX = names.COMPRESSED_SUFFIX
-_MAGICS = {
-    "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a skippable frame
-    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ",
+_FORMATS = {
+    "json": ".json .jsonl .ndjson",
+    "csv": ".csv .tsv .tab",
+    "text": ".txt .text .md .markdown .rst",
+    "parquet": ".parquet",
+    "arrow": ".arrow .feather",
+    "tar": ".tar .tgz",
 }
+_BY_SUFFIX = {suffix: name for name, suffixes in _FORMATS.items() for suffix in suffixes.split()}
 _STEP_BYTES = 32 * 1024  # the libraries make longer output in parts, and copy those to join them
 _MAGIC_BYTES = 10  # less than the smallest compressed file has
 _open_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
@@ -57,6 +59,10 @@ class _Reopened(io.RawIOBase):
         return count
 
 
+def format_by_name(path: str) -> str | None:
+    return _BY_SUFFIX.get(names.stem_and_suffix(path)[1])
+
+
 def open_stored(path: str) -> io.BufferedReader:
     """Every read of a corpus goes through here."""
     if remote.is_url(path) and isinstance(known := File.at(path).status, Object):
@@ -71,6 +77,7 @@ def open_stored(path: str) -> io.BufferedReader:
 
 class TextReader(NamedTuple):
     reader: io.BufferedReader  # gives UTF-8, with the byte-order mark if there is one: places count it
+    unpacked: io.BufferedReader  # what `reader` draws on, before it is recoded
     stored: io.BufferedReader
     stored_bytes: int
     compression: str | None
@@ -79,6 +86,10 @@ class TextReader(NamedTuple):
     def fraction(self) -> float:
         return self.stored.tell() / max(1, self.stored_bytes)
 
+    def in_memory(self) -> "TextReader":
+        """The same text, which can be read once the stream that holds it has gone on."""
+        return self._replace(reader=buffered(iter([self.reader.read()])))
+
     def head(self) -> str:
         """The start of the text, without a byte-order mark and blank space."""
         return charsets.decode(self.reader.peek(), charsets.UTF8, "replace").lstrip(BLANK)
@@ -86,18 +97,22 @@ class TextReader(NamedTuple):
 
 @contextmanager
 def open_text(path: str, encoding: str | None) -> Iterator[TextReader]:
-    """`encoding` is for a file that does not show its own, as one with a byte-order mark does."""
+    """Only a byte-order mark beats `encoding`."""
     with open_stored(path) as stored:
         size = stored.seek(0, os.SEEK_END)
         stored.seek(0)
-        compression = next((name for name, magic in _MAGICS.items() if re.match(magic, stored.peek())), None)
-        if not compression and size < _MAGIC_BYTES and COMPRESSED_SUFFIX.search(path):
-            raise DataError(f"{path} is cut off: it has only {size} bytes. Fetch or write it again.")
-        reader = _buffered(_unpack(stored, compression, path)) if compression else stored
-        encoding = charsets.codec_of(reader.peek(), encoding).name.removesuffix("-sig")
-        if encoding != "utf-8":
-            reader = _buffered(_recode(reader, encoding, path))
-        yield TextReader(reader, stored, size, compression, encoding)
+        yield text_in(stored, size, path, encoding)
+
+
+def text_in(stored: io.BufferedReader, size: int, path: str, encoding: str | None) -> TextReader:
+    """For an open file, or a member of an archive."""
+    compression = signatures.compression_of(stored.peek())
+    if not compression and size < _MAGIC_BYTES and COMPRESSED_SUFFIX.search(path):
+        raise DataError(f"{path} is cut off: it has only {size} bytes. Fetch or write it again.")
+    unpacked = buffered(_unpack(stored, compression, path)) if compression else stored
+    encoding = charsets.codec_of(unpacked.peek(), encoding).name.removesuffix("-sig")
+    reader = unpacked if encoding == "utf-8" else buffered(_recode(unpacked, encoding, path))
+    return TextReader(reader, unpacked, stored, size, compression, encoding)
 
 
 def _decompressor(compression: str) -> Any:
@@ -173,5 +188,5 @@ class _Chunks(io.RawIOBase):
         return filled
 
 
-def _buffered(chunks: Iterator[bytes]) -> io.BufferedReader:
+def buffered(chunks: Iterator[bytes]) -> io.BufferedReader:
     return io.BufferedReader(_Chunks(chunks), HEAD_BYTES)

@@ -27,7 +27,12 @@ def table_at(path: str) -> Table | None:
 
 
 def text_column(table: Table, wanted: str | None) -> columns.Way:
-    return columns.choose_typed_text(table.file.path, table.all_columns(), wanted).way
+    def sample(column: columns.Column) -> list[str]:
+        parts = table.texts(column.way, 0, columns.SAMPLED_ROWS)
+        cells = (own.content[start:end] for own in parts for start, end in zip(own.starts, own.ends, strict=True))
+        return [str(cell, "utf-8", "replace") for cell in cells]
+
+    return columns.choose_typed_text(table.file.path, table.all_columns(), wanted, sample).way
 
 
 def examine(file: TextFile, table: Table, wanted: str | None) -> TextFile:

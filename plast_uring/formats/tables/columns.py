@@ -1,6 +1,7 @@
 """Which column has the text, and which has the tokens. Every format and every command asks here."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +15,22 @@ TEXT = "text"  # the name of the column that is taken unasked
 PACKED_LENGTHS = "seq_lengths"  # TRL's column with the documents of each packed row
 _NEVER_TOKENS = ("token_type_ids", "position_ids", "segment_ids", PACKED_LENGTHS)  # nor is any mask
 _MAX_LISTED = 30
+SAMPLED_ROWS = 100  # the first rows decide
+_CHAT_FIELDS = ("messages", "conversations", "conversation", "chosen", "rejected")
+_TURNS = re.compile(r"(?s)(list|array).*\b(role|from|speaker)\b")  # in the type of any other list of messages
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_CONTENT = ("content", "contents")
+# By the last word of a column's name: whether it holds a document, or says which one it is and where it is from.
+_PROSE_WORDS = frozenset((TEXT, *_CONTENT, "body", "document", "article", "sentence", "story", "code", "sequence"))
+_TAG_WORDS = re.compile(
+    "(doc|uu|gu|u)?id|key|idx|index|hash|sha|md|digest|checksum|ur[il]|link|(file)?(path|name)|file|source|origin|domain"
+    "|dataset|subset|split|set|dump|lang(uage)?|label|tag|category|type|licen[cs]e|version|date|time(stamp)?|at"
+)
+_ID = re.compile(r"(?=.*[0-9/])[!-~]{1,300}")  # one word with a digit or a slash
+
+
+class ColumnError(DataError):
+    """A file's rows may be sound, but none of its columns is known to hold the text."""
 
 
 class Column(NamedTuple):
@@ -30,29 +47,73 @@ def same_name(one: str, other: str) -> bool:
     return one.strip().casefold() == other.strip().casefold()
 
 
-def choose_text(path: str, columns: Sequence[Column], wanted: str | None) -> Column:
-    """The wanted column, else `text` in any letter case, else the only one that holds strings."""
+def choose_text(
+    path: str, columns: Sequence[Column], wanted: str | None, sample: Callable[[Column], Sequence[str]]
+) -> Column:
+    """The wanted column, else `text` in any letter case, else a guess. `sample` gives a column's first values."""
     name = wanted or TEXT
     fitting = (
         [column for column in columns if column.way == (name,)]
         or [column for column in columns if column.name == name]
         or [column for column in columns if same_name(column.name, name)]
-        or [column for column in columns if column.holds == "text" and wanted is None]
     )
+    listed = _listing([repr(column.name) for column in columns])
+    if not fitting and wanted is None:
+        if field := _chat_field(columns):
+            raise ColumnError(
+                f"{path} has conversations in {field!r}, and no column 'text'. To train on them, pretokenize it with "
+                f"chat=True (--chat), or else pass one of its columns as text_column: {listed}."
+            )
+        fitting = _guesses(columns, sample)
     if len({column.way for column in fitting}) != 1:
-        listed = _listing([repr(column.name) for column in columns])
         if wanted is not None:
-            raise DataError(f"{path} has no column {wanted!r}. Pass one of its columns as text_column: {listed}.")
-        raise DataError(f"cannot tell which column of {path} has the text. Pass one of them as text_column: {listed}.")
+            raise ColumnError(f"{path} has no column {wanted!r}. Pass one of its columns as text_column: {listed}.")
+        raise ColumnError(
+            f"cannot tell which column of {path} has the text. Pass one of them as text_column: {listed}."
+        )
     chosen = fitting[0]
     if sum(column.way == chosen.way for column in columns) > 1:
         raise DataError(f"{path} has several columns named {chosen.name!r}. Write it again with one.")
     return chosen
 
 
-def choose_typed_text(path: str, columns: Sequence[Column], wanted: str | None) -> Column:
+def _chat_field(columns: Sequence[Column]) -> str | None:
+    fields = (own for own in columns if own.way[-1].strip().lower() in _CHAT_FIELDS or _TURNS.match(own.type))
+    return next((column.name for column in fields), None)
+
+
+def _guesses(columns: Sequence[Column], sample: Callable[[Column], Sequence[str]]) -> list[Column]:
+    """The only column of strings, unless it holds tags; or `content`, if nothing but tags stands beside it."""
+    strings = [column for column in columns if column.holds == "text"]
+    if len(strings) > 1:
+        others = [column for column in strings if _last_word(column) not in _CONTENT]
+        are_tags = all(_TAG_WORDS.fullmatch(_last_word(column)) for column in others)
+        return [column for column in strings if column not in others] if are_tags else strings
+    return [column for column in strings if not _holds_tags(column, len(columns) == 1, sample)]
+
+
+def _holds_tags(column: Column, is_alone: bool, sample: Callable[[Column], Sequence[str]]) -> bool:
+    """Whether it has ids, URLs or the names of sources. A file's only column gets the benefit of the doubt."""
+    if (word := _last_word(column)) in _PROSE_WORDS:
+        return False
+    values = [value.strip() for value in sample(column) if value.strip()]
+    is_named, are_ids = bool(_TAG_WORDS.fullmatch(word)), bool(values) and all(map(_ID.fullmatch, values))
+    if is_alone:
+        return is_named and are_ids
+    if is_named:
+        return not any(len(value.split()) > 8 for value in values)  # `source` may be source code
+    return are_ids or (len(values) > 2 and len(set(values)) == 1 and len(values[0]) < 32)
+
+
+def _last_word(column: Column) -> str:
+    return "".join(_WORD.findall(column.way[-1])[-1:]).lower()
+
+
+def choose_typed_text(
+    path: str, columns: Sequence[Column], wanted: str | None, sample: Callable[[Column], Sequence[str]]
+) -> Column:
     """For a file that records its types, so that no row need be read to refuse a column."""
-    column = choose_text(path, columns, wanted)
+    column = choose_text(path, columns, wanted, sample)
     if column.holds not in ("text", "bytes", "binary"):
         raise DataError(f"column {column.name!r} of {path} holds {column.type}, not text. Pass another as text_column.")
     return column
