@@ -52,6 +52,12 @@ def _short_name(info: pkgutil.ModuleInfo) -> str:
 def describe(source: Any, config: Config, **options: Any) -> Layout:
     layouts = []
     for module, request in identify(source, config, **options):
+        if (
+            request.folder
+            and hasattr(module, "parse_index")
+            and not indexes.paths_in(request.folder, module.parse_index)
+        ):
+            continue  # as a writer leaves it that got no rows
         try:
             layout = _described(module, request)
         except DataError as error:
@@ -59,6 +65,8 @@ def describe(source: Any, config: Config, **options: Any) -> Layout:
         if request.dtype is not None and request.dtype != layout.dtype:
             raise ArgumentError(f"{request.place} holds {layout.dtype} tokens, not {request.dtype}. Leave dtype out.")
         layouts.append((request.place, dataclasses.replace(layout, cache=request.cache)))
+    if not layouts:
+        raise DataError(f"{request.place}/index.json lists no shards. Check the path, or write the dataset again.")
     joined = _join(layouts)
     if config.verify is True:
         joined.require_checksums()

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 
 from ..errors import DataError
 from ..files import finder, signatures
+from ..files.finder import splits
 from ..formats.tables.columns import SAMPLED_ROWS, TEXT, ColumnError
 from . import base, delimited, dict_rows, json_array, jsonl, opening, plain, whole_rows
 from .base import BadRow, LazyBatch, Piece, Reading, RowProblem, TextFile
@@ -52,6 +53,7 @@ class _Walk:
         self._file, self._reading = file, reading
         self._wanted = reading.text_column or (None if may_guess else ".".join(file.column) or TEXT)
         self._prefers_json = bool(reading.text_column or reading.fields)
+        self._splits = splits.Arriving(file.path)
         self.column = file.column
 
     def rows(self, stream: io.BufferedReader) -> Iterator[str | RowProblem]:
@@ -88,6 +90,7 @@ class _Walk:
             if re.match(signatures.TAR, text.unpacked.peek()):
                 yield from self._members(text.unpacked, f"{above}{name}/", depth + 1)
             else:
+                self._splits.add(above + name)
                 yield _Member(above + name, text, self._format(name, text))
 
     def _format(self, name: str, text: opening.TextReader) -> str | None:

@@ -16,7 +16,7 @@ from ..files import File, Folder, finder, paths, remote
 from ..formats import native
 from ..formats.native import manifest
 from ..formats.tables import columns, offline_index
-from . import corpus, opening, plain, tables
+from . import archive, corpus, opening, plain, tables, warc
 from .base import TextFile
 
 _ANY_READING = corpus.Reading()
@@ -108,11 +108,13 @@ class _Formats:
 
     def has_documents(self, path: str, like: str | None) -> bool | None:
         try:
-            column = self._examine(path).column
+            column = (file := self._examine(path)).column
         except (ArgumentError, DataError) as error:  # that remedy is given where the rows are sound, and none is text
             return False if "text_column" in str(error) else None
         if self.reading.fields:
             return any(json.loads(row).keys() & set(self.reading.fields) for row in self.documents(path, _SAMPLED))
+        if file.format in (archive.NAME, warc.NAME) and not column:
+            return bool(self.documents(path, 1))
         if not column or like is None or self.reading.text_column or column[-1].strip().lower() in _TEXT_NAMES:
             return bool(column)
         try:

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import raises
+from reading import read
 from variants import VARIANTS
 
 import plast_uring as pu
@@ -192,6 +193,25 @@ def test_columns_of_different_widths(tmp_path, monkeypatch, name):
         assert data.dtype == "int64"
         assert documents_of(data) == [document.tolist() for document in documents]
     assert_loads(pickle.loads(pickle.dumps(data)), documents)
+
+
+@pytest.mark.parametrize("empty", ['{"version": 2, "shards": []}', '{"chunks": [], "config": null}'])
+def test_a_part_whose_writer_got_no_rows(tmp_path, empty):
+    for name in ("0", "1", "2"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "1/index.json").write_text(empty)
+    for name in ("0", "2"):
+        if "shards" in empty:
+            rows = [{"text": name.encode(), "ids": foreign.mds_array(np.array([7], "i4"), "ndarray:int32")}]
+            foreign.mds_rows(tmp_path / name, [rows], {"text": "str", "ids": "ndarray:int32"})
+        else:
+            rows = [{"text": name.encode(), "ids": np.array([7], "i4").tobytes()}]
+            foreign.litdata_rows(tmp_path / name, [rows], {"text": "str", "ids": "no_header_tensor:16"})
+    for source in (tmp_path, tmp_path / "*"):
+        assert (read(source), documents_of(pu.open_dataset(source))) == (["0", "2"], [[7], [7]])
+    assert pu.Inspector(tmp_path).summary()["tokens"] == 2
+    with raises(ValueError, "1/index.json lists no shards"):
+        pu.open_dataset(tmp_path / "1")
 
 
 def test_rows_that_trl_has_packed(tmp_path):

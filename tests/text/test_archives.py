@@ -74,6 +74,24 @@ def test_a_member_without_text_is_a_bad_row(write):
     assert read(path, text_format="text") == ["a"]
 
 
+@pytest.mark.parametrize("names", [("d/test/0.txt", "d/train/0.txt"), ("wiki.train.txt", "wiki.valid.txt")])
+def test_splits_within_an_archive_are_not_merged(write, tmp_path, names):
+    with raises(ValueError, "a.tar", "'train'", "Unpack it"):
+        read_skipping(path := write(tar({name: name for name in names})))
+    with tarfile.open(path) as archive:
+        archive.extractall(tmp_path / "unpacked", filter="data")
+    assert texts_of(pretokenize(tmp_path / "unpacked", tmp_path / "out", split="train")) == [
+        max(names, key=lambda name: "train" in name)
+    ]
+    assert read(write(tar({"how_to_train_a_dog.txt": "a", "the_test_of_time.txt": "b"}))) == ["a", "b"]
+
+
+def test_an_archive_is_data_whatever_its_name(write, tmp_path):
+    write(tar({"0.txt": "a"}), "books-0.tar")
+    write(tar({"0.txt": "b"}), "reports-0.tar")
+    assert read(tmp_path) == ["a", "b"]
+
+
 def test_an_archive_that_is_cut_off_or_damaged_is_always_an_error(write):
     content = tar({f"{n}.txt": "x" * 600 for n in range(3)}, tarfile.USTAR_FORMAT)
     for size in (300, 512, 700, 1536, 1600, 3072, 4608):

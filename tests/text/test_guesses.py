@@ -72,6 +72,17 @@ class TestTheColumn:
         assert read(tmp_path) == ["First", text]
 
 
+def test_the_attributes_of_dolma_are_no_documents(tmp_path):
+    for name in ("documents", "attributes/quality"):
+        (tmp_path / "d" / name).mkdir(parents=True)
+    write(tmp_path / "d/documents/0.json", [{"id": "doc-1", "text": "Real text.", "source": "web"}])
+    write(path := tmp_path / "d/attributes/quality/0.json", [{"id": "doc-1", "attributes": {"score": [[0, 10, 0.9]]}}])
+    with pytest.warns(RuntimeWarning, match="passed over .*attributes"):
+        assert texts_of(pretokenize(tmp_path / "d", tmp_path / "out")) == ["Real text."]
+    with raises(ValueError, "text_column"):
+        read(path)
+
+
 class TestAnOpenFile:
     @pytest.mark.parametrize("mode", ["rt", "rb"])
     def test_json_lines_gives_its_rows(self, tmp_path, mode):

@@ -10,13 +10,12 @@ import random
 
 import pyarrow as pa
 import pytest
-from helpers import pretokenize, raises, texts_of
+from helpers import pretokenize, raises
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from inline import inline_jobs  # noqa: F401
 from reading import read, read_skipping
 
-import plast_uring as pu
 from plast_uring.text import base, json_array, lines
 
 TEXTS = ["première, ou; pas", 'two "lines"\n\u2028 and \x85 more', "😀"]
@@ -212,10 +211,7 @@ def test_a_doubtful_table_is_never_guessed_at(write):
 def test_a_data_row_that_says_text_is_no_header(tmp_path, content):
     (tmp_path / "a.csv").write_text(content)
     texts = [row["content"] for row in csv.DictReader(io.StringIO(content))]
-    try:
-        assert texts_of(pretokenize(tmp_path / "a.csv", tmp_path / "out")) == texts
-    except pu.PlastError as error:
-        assert "text_column: '', 'type', 'content'" in str(error)
+    assert read(tmp_path / "a.csv") == texts
 
 
 @pytest.mark.parametrize("row", ['"never closed\nlater', '"she said "no" and\n he left"'])

@@ -73,8 +73,6 @@ def _parsed(folder: Folder, stamp: Any, parse: Parser[T]) -> tuple[list[Callable
         by_path = {path: opener for own, opener in entries for path in own}
         if len(by_path) < sum(len(own) for own, _ in entries):
             raise ValueError("a file is listed twice")
-    if not entries:
-        raise DataError(f"{index} lists no shards. Check the path, or write the dataset again.")
     return [opener for _, opener in entries], by_path
 
 

@@ -22,7 +22,7 @@ def _set(words: str) -> frozenset[str]:
 
 
 PROSE = _set(".txt .text .md .markdown .rst")
-_RECORDS = _set(".json .jsonl .ndjson .csv .tsv .tab .parquet .arrow .feather .vortex .tar .tgz")
+_RECORDS = _set(".json .jsonl .ndjson .csv .tsv .tab .parquet .arrow .feather .vortex .tar .tgz .wet")
 _SCRIPTS = _set(".py .sh .slurm .ipynb .yaml .yml .toml .cfg .ini .bib .cff .js .css")
 _NO_TEXT = _set(".png .jpg .jpeg .gif .svg .webp .ico .pdf .mp0 .wav .flac .pyc .pkl .model .db")  # as in a shape
 # Words for what describes a corpus. One makes a file a suspect, and its content decides.

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from ...errors import ArgumentError
+from ...errors import ArgumentError, DataError
 from .. import paths
 from ..file import Folder
 from .decisions import PassedOver, warn
@@ -142,6 +142,26 @@ def _chosen(
         return any(_SPLITS.get(step, step) == _SPLITS.get(name, name) for step in steps)
 
     return [path for path, label in zip(files, labels, strict=True) if (not wanted or not label) and is_named(path)]
+
+
+class Arriving:
+    """For names that come one by one, as those of an archive's members do. The first of each kind is kept."""
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+        self._names: dict[tuple[str, ...], str] = {}
+
+    def add(self, name: str) -> None:
+        """Raises once training data and another split have both come."""
+        key = tuple(" ".join(_SPLIT_WORD.findall(part)).lower() for part in os.path.split(name))
+        if any(key) and key not in self._names:
+            self._names[key] = f"/{name}"
+            found = sorted(set(filter(None, splits_of(list(self._names.values()), text=True))))
+            if "train" in found and len(found) > 1:
+                raise DataError(
+                    f"{self._place} holds members of different splits ({', '.join(map(repr, found))}). Unpack it, "
+                    "and pass its folder and split=."
+                )
 
 
 def no_split(selection: Selection) -> None:
