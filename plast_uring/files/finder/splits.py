@@ -149,7 +149,7 @@ class Arriving:
 
     def __init__(self, place: str) -> None:
         self._place = place
-        self._names: dict[tuple[str, ...], str] = {}
+        self._names: dict[tuple[str, ...], str] = {(): "/any"}  # it stands for all that name no split
 
     def add(self, name: str) -> None:
         """Raises once training data and another split have both come."""
