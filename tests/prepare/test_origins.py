@@ -47,7 +47,7 @@ def test_every_document_knows_its_row(tmp_path, monkeypatch, seed):
     data = pretokenize(write_corpus(tmp_path / "in"), tmp_path / "out", **options)
     check(data, 657 + 39 + 342 + 3 + 2 + 2)
     more = write_jsonl(tmp_path / "g.jsonl", ["g.jsonl 1", "", "g.jsonl 3"])
-    grown = pretokenize(more, tmp_path / "out", append=True, **options)
+    grown = pretokenize(more, tmp_path / "out", append=True, **options | {"shuffle_documents": None})
     check(grown, data.num_documents + 2)
     check(grown.split(3, 1, seed=0)[1])
     assert main(["verify", str(tmp_path / "out")]) == 0
