@@ -24,6 +24,10 @@ def _switch(name: str, value: Any) -> bool | str:
     raise ArgumentError(f"{name} must be true, false or 'auto', not {value!r}")
 
 
+def _on_or_off(name: str, value: Any) -> bool:
+    return arguments.boolean(name, _SWITCH.get(value.lower(), value) if isinstance(value, str) else value)
+
+
 def _cache_dir(name: str, value: Any) -> str:
     if value is None:
         value = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plast_uring")
@@ -68,6 +72,7 @@ _SETTINGS: dict[str, tuple[Callable[[str, Any], Any], Any]] = {
     "fetch_concurrency": (_count(1, 1024), 64),
     "fetch_timeout": (_seconds, 30.0),
     "fetch_retries": (lambda name, value: value if value == "auto" else _count(0, 10**6)(name, value), "auto"),
+    "fastokens": (_on_or_off, True),
 }
 
 
@@ -97,6 +102,7 @@ class Config:
         fetch_timeout: The seconds for which a server may be silent, or send less than 16 KiB; 30 by default.
         fetch_retries: How often a failed request is repeated, with growing pauses. "auto" outlasts an outage of
             15 minutes, and warns while it waits.
+        fastokens: False makes `tokenizers` encode all text, which is slower; True by default.
         file: The path of a TOML file with these names as its keys.
     """
 
@@ -114,6 +120,7 @@ class Config:
     fetch_concurrency: int
     fetch_timeout: float
     fetch_retries: int | str
+    fastokens: bool
 
     def __init__(
         self,
@@ -132,6 +139,7 @@ class Config:
         fetch_concurrency: int | None = None,
         fetch_timeout: float | None = None,
         fetch_retries: int | str | None = None,
+        fastokens: bool | str | None = None,
         file: arguments.PathLike | None = None,
     ) -> None:
         given = dict(locals())

@@ -21,6 +21,7 @@ def test_defaults(monkeypatch):
         "fetch_size": "auto",
         "fetch_ahead": 128 * 2**20,
         "fetch_concurrency": 64,
+        "fastokens": True,
         "fetch_timeout": 30,
         "fetch_retries": "auto",
         "cache_dir": "/caches/plast_uring",

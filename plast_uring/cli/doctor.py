@@ -15,6 +15,7 @@ from ..deliver import cuda
 from ..engine.backend import uring_problem
 from ..engine.machine import direct_alignment
 from ..errors import PlastError, printable, trying_to
+from ..tokenizer import encoders, families
 
 
 class Finding(NamedTuple):
@@ -33,6 +34,7 @@ def run(args: argparse.Namespace) -> None:
         "memlock": _memlock(),
         "CuPy": _cupy(),
         "tokenizers": _tokenizers(),
+        "fastokens": _fastokens(),
         "config": _config(),
     }
     if args.json:
@@ -95,11 +97,22 @@ def _tokenizers() -> Finding:
         return Finding(False, "not installed: pip install 'tokenizers>=1'")
     if version.startswith("0."):
         return Finding(
-            False,
-            f"{version} gives the same ids as 1.0, but is many times slower. transformers needs it, so run "
-            "`plast-uring pretokenize` in an environment of its own, with 'tokenizers>=1'.",
+            True, f"{version}, which is many times slower than 1.0 for a tokenizer that fastokens leaves out"
         )
     return Finding(True, version)
+
+
+def _fastokens() -> Finding:
+    try:
+        version = metadata.version("fastokens")
+        if encoders.library_version() < families.OLDEST_REFERENCE:
+            oldest = ".".join(map(str, families.OLDEST_REFERENCE))
+            return Finding(False, f"not used beside so old a tokenizers: pip install 'tokenizers>={oldest},<1'")
+        if not Config().fastokens:
+            return Finding(False, "turned off by PLAST_URING_FASTOKENS or the config file, so tokenizers encodes")
+    except (ImportError, PlastError) as error:
+        return Finding(False, f"not used, so tokenizers encodes: {error}")
+    return Finding(True, f"{version}, which encodes for GPT-2, Llama, Qwen, DeepSeek, Mistral and others")
 
 
 def _config() -> Finding:

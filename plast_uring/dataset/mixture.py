@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+import warnings
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
@@ -11,6 +12,7 @@ from .. import arguments
 from ..config import Config
 from ..errors import ArgumentError, ArgumentTypeError, PlastError
 from ..files.remote import StorageOptions
+from ..formats import Layout
 from ..order import Blend, Recipe
 from . import recipe
 from .dataset import Dataset, is_recipe, open_dataset, source_of
@@ -66,6 +68,7 @@ class Mixture:
                 f"the sources {one!r} and {other!r} were made with different tokenizers, so an id would mean two "
                 "things. Pretokenize one of them again."
             )
+        _warn_of_differences({name: source.layout for name, source in zip(names, inside.sources, strict=True)})
 
     @classmethod
     def from_file(cls, path: arguments.PathLike, *, config: Config | arguments.PathLike | None = None) -> Self:
@@ -111,6 +114,28 @@ def sources_of(data: Any, config: Config | None = None, storage_options: Storage
     if is_recipe(data):
         data = Mixture.from_file(data, config=config)
     return data._inside if isinstance(data, Mixture) else Sources([source_of(data, config, storage_options)], [], [])
+
+
+def _warn_of_differences(layouts: Mapping[str, Layout]) -> None:
+    """Between sources that record their tokenizer. Other tools' shards have the markers that their user names."""
+
+    def warn(values: Mapping[str, Any], problem: str) -> None:
+        if len(by_value := {value: name for name, value in values.items()}) > 1:
+            (one, first), (other, second), *_ = by_value.items()
+            message = f"the sources {first!r} and {second!r} {problem.format(one, other)}"
+            warnings.warn(f"{message}. Unless you mean that, pretokenize one of them again.", RuntimeWarning, 4)
+
+    ours = {name: layout for name, layout in layouts.items() if layout.tokenizer and layout.tokenizer.get("sha256")}
+    records = {name: layout.tokenizer or {} for name, layout in ours.items()}
+    if all("awkward_xxh3" in record for record in records.values()):
+        problem = "have one vocabulary, but their tokenizers, or the versions of tokenizers, encode differently"
+        warn({name: record["awkward_xxh3"] for name, record in records.items()}, problem)
+    else:  # release 0.1.0 has recorded only the file
+        problem = "have one vocabulary in different tokenizer.json files, which may encode differently"
+        warn({name: record["sha256"] for name, record in records.items()}, problem)
+    warn({name: layout.bos for name, layout in ours.items()}, "begin their documents differently (BOS {} and {})")
+    ends = {name: layout.eos for name, layout in layouts.items() if name in ours or layout.eos is not None}
+    warn(ends, "end their documents differently (EOS {} and {})")
 
 
 def _phases(names: list[str], weights: Any) -> list[tuple[int, list[Fraction]]]:

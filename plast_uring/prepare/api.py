@@ -48,7 +48,8 @@ def pretokenize(
         inputs: A file, folder (searched recursively), glob or URL, or a list of them, which keeps its order. Or any
             other iterable of strings or rows, such as a `datasets.Dataset`.
         out: The folder or URL for the dataset.
-        tokenizer: A Hub name, a `tokenizer.json` or its folder, a tokenizer object, or "bytes".
+        tokenizer: A Hub name, a `tokenizer.json` or its folder, a tokenizer object, a `tiktoken.Encoding`, or
+            "bytes". With None and an `eos`, `inputs` is an iterable of rows of ids.
         split: Such as "train" or "validation", where a folder or glob has several.
         text_column: By default `text` in any letter case, else the only column with strings. `a.b` is nested.
         text_format: "json", "csv", "unquoted-tsv" or "text", where a file's content and name do not tell.
@@ -62,7 +63,7 @@ def pretokenize(
             mask that keeps the loss to its answers. `text_column` then names a field with the messages.
         dtype: "uint16" or "uint32". By default the narrowest that holds the highest id.
         shard_size: The upper limit of a `.bin`. A longer document gets a shard to itself.
-        workers: Processes; by default one for each usable core. The output does not depend on it.
+        workers: Processes; by default one for each core that a cgroup allows. The output does not depend on it.
         on_error: "skip" leaves out bad rows, and lists them in `bad_rows.jsonl` in `out`.
         shuffle_documents: A seed, to shuffle whole documents across the corpus.
         overwrite: Replace what is in `out`, once the new dataset is complete.

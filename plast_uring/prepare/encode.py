@@ -17,6 +17,7 @@ from ..text.base import BadRow, Piece
 from ..tokenizer import Tokenizer, spelling
 from ..tokenizer.chat import counts
 from ..tokenizer.chat.settings import ChatSettings
+from ..tokenizer.families import Family
 from . import chat
 from .tasks import Result, Tools
 
@@ -37,9 +38,12 @@ class JobSettings:
     fingerprint: str  # of all settings that shape the output
     special_tokens: str = "text"
     chat: ChatSettings | None = None
+    family: Family | None = None  # if fastokens encodes
+    takes_ids: bool = False
 
     def applied_to(self, tokenizer: Tokenizer) -> Tokenizer:
-        return dataclasses.replace(tokenizer, bos=self.bos, eos=self.eos, special_tokens=self.special_tokens)
+        names = ("bos", "eos", "special_tokens", "family", "takes_ids")
+        return dataclasses.replace(tokenizer, **{name: getattr(self, name) for name in names})
 
     def chat_encoder(self, tools: Tools) -> Any:
         """It takes long to make, and learns its template as it goes, so a worker keeps it."""

@@ -28,7 +28,24 @@ def entry(file: TextFile) -> dict[str, Any]:
 
 
 def settings(content: Manifest) -> dict[str, Any]:
-    return {name: getattr(content, name) for name in _MARKERS} | content.job
+    own = {name: getattr(content, name) for name in _MARKERS}
+    return own | {"tokenizer": {key: content.tokenizer.get(key) for key in manifest.NO_TOKENIZER}} | content.job
+
+
+def encoding(record: dict[str, Any]) -> dict[str, Any]:
+    """The part of a tokenizer's record that may change while a dataset is made."""
+    return {key: record[key] for key in ("awkward_xxh3", "libraries") if key in record}
+
+
+def joined_encoding(earlier: dict[str, Any], now: dict[str, Any], refusal: str) -> dict[str, Any]:
+    """`now`, with the libraries of both. Raises if they encode differently. Release 0.1.0 has recorded neither."""
+    before = list(earlier.get("libraries", ()))
+    if earlier.get("awkward_xxh3", now.get("awkward_xxh3")) != now.get("awkward_xxh3"):
+        raise ArgumentError(
+            f"{refusal}: it was begun with {' and '.join(before)}, and {now['libraries'][0]} gives other ids for some "
+            "text with this tokenizer. Install that version of tokenizers, or start anew with overwrite=True."
+        )
+    return now | {"libraries": list(dict.fromkeys(before + now["libraries"]))} if now else now
 
 
 def difference(found: dict[str, Any], wanted: dict[str, Any], may_change: Collection[str] = ()) -> str | None:
@@ -37,7 +54,7 @@ def difference(found: dict[str, Any], wanted: dict[str, Any], may_change: Collec
         return f"it was made {change}"
     found, wanted = _UNLESS_RECORDED | found, _UNLESS_RECORDED | wanted
     for name, value in wanted.items():
-        if name != "inputs" and found.get(name) != value:
+        if name not in ("inputs", "encoding") and found.get(name) != value:
             values = f" ({found.get(name)!r}, not {value!r})" if name not in ("tokenizer", "append") else ""
             return f"it was made with another {name}{values}"
     old, new = ([e for e in _inputs(job) if e.get("name") not in may_change] for job in (found, wanted))
@@ -94,7 +111,7 @@ def to_append(out: Path, base: Manifest, wanted: Manifest, files: Sequence[TextF
     if change := chat.difference(base.job.get(chat.SETTINGS), wanted.job.get(chat.SETTINGS)):
         raise ArgumentError(f"cannot append to {out}: it was made {change}. Do the same, or choose a new folder.")
     for name in _MARKERS:
-        if getattr(base, name) != getattr(wanted, name):
+        if settings(base)[name] != settings(wanted)[name]:
             was = "" if name == "tokenizer" else f" ({getattr(base, name)})"
             raise ArgumentError(
                 f"cannot append to {out}: it was made with another {name}{was}. Pass that one, or choose a new folder."
@@ -137,6 +154,7 @@ def appended(base: Manifest, added: Manifest) -> Manifest:
         job[chat.COUNTS] = counts.total(each.job.get(chat.COUNTS, {}) for each in (base, added))
     return dataclasses.replace(
         added,
+        highest_id=max(base.highest_id, added.highest_id),
         job=job | {"inputs": _inputs(base.job) + _inputs(added.job)},
         empty_documents=base.empty_documents + added.empty_documents,
         bad_rows=base.bad_rows + added.bad_rows,

@@ -14,13 +14,15 @@ import numpy as np
 import xxhash
 
 from .. import arguments
+from ..config import Config
 from ..errors import ArgumentError, DataError, ExistsError, printable
 from ..files import File, durable, finder, publish, remote
 from ..formats import native
 from ..formats.native import Manifest, manifest
 from ..text import corpus, finding, guesses, iterable
 from ..text.base import TextBatch
-from ..tokenizer import load, spelling, tokenizer_files
+from ..text.id_rows import IdRows
+from ..tokenizer import Tokenizer, loading, spelling
 from ..tokenizer.chat import counts
 from ..tokenizer.chat import settings as chat_settings
 from . import chat, identity, origins, output, report, shuffle, units
@@ -52,12 +54,14 @@ def _run(
 ) -> Summary:
     started = time.perf_counter()
     job = _Job(inputs, destination := publish.LocalDestination(out), options, url)
-    with contextlib.closing(job.executor):
+    try:
         job.examine()
         if not shows_summary:
             job.passed_over.warn()
             guesses.warn("the corpus", job.guessed_columns)
         content = job.run()
+    finally:
+        job.executor.close()
     results = list(job.journal.finished.values())
     chat.warn(counts.total(result.chat_counts for result in results))
     if options.special_tokens == "text" and (message := job.spelling_warning(results)):
@@ -78,6 +82,10 @@ def _run(
         reused_units=job.runner.reused,
         shards=len(shards),
         dtype=job.wanted.dtype,
+        tokenizer=job.wanted.tokenizer.get("name"),
+        libraries=(content or job.wanted).tokenizer.get("libraries", []),
+        bos=job.tokenizer.marker(job.wanted.bos),
+        eos=job.tokenizer.marker(job.wanted.eos),
         seconds=time.perf_counter() - started,
         inferred_columns=job.guessed_columns,
         passed_over=job.passed_over.in_order(),
@@ -87,11 +95,13 @@ def _run(
 
 class _Job:
     wanted: Manifest  # as far as it is known before the work
+    _rows: Iterator[Any] | None  # of an iterable
 
     def __init__(self, inputs: Any, destination: publish.LocalDestination, options: Options, url: str | None) -> None:
         self._destination, self._options = destination, options
         self._out, self._work = destination.place, destination.work
-        places, self._rows = iterable.separate(inputs)
+        self._ids = IdRows(inputs) if options.tokenizer is None else None
+        places, self._rows = (None, self._ids.rows) if self._ids else iterable.separate(inputs)
         self._from_arrow = hasattr(inputs, "features")  # as a `datasets` object has
         if self._rows is not None:
             check_for_iterable(options)
@@ -100,18 +110,17 @@ class _Job:
             self._paths, self.passed_over = finding.find(
                 places, url or str(self._out), options.storage_options, None, options.reading, options.split
             )
-        self._tokenizer_files = tokenizer_files.locate(options.tokenizer)
+        self._tokenizer_files = loading.find("bytes" if self._ids else options.tokenizer, with_markers=not options.chat)
+        self._may_be_fast = Config().fastokens
         self._chat: chat_settings.ChatSettings | None = None
         self._base: Manifest | None = None  # the dataset that is appended to
         self._part = options.task[0] if options.task else None
-        self.already_done = False
-        self.journal = Journal(self._work)
-        self.executor: Executor = (RayPool if options.on_ray else Pool)(
-            options.workers, self._tokenizer_files.definition
-        )
-        self.runner = Runner(
-            self.executor, self.journal, options.progress, self._tokenizer_files.definition is not None
-        )
+        self.already_done = self._lacks_declarations = False
+        self.journal = Journal(self._work, trusts_fastokens=self._may_be_fast)
+        self.executor = self._pool(self._tokenizer_files.definition)
+
+    def _pool(self, definition: bytes | None) -> Executor:
+        return (RayPool if self._options.on_ray else Pool)(self._options.workers, definition)
 
     def examine(self) -> None:
         """Look into each file, while the workers start."""
@@ -127,31 +136,63 @@ class _Job:
         destination, options = self._destination, self._options
         has_dataset = os.path.exists(self._out / manifest.NAME)
         self._files = self._all_files  # those that are to be tokenized
-        self._tokenizer = load(self._tokenizer_files, options.bos, options.eos, options.special_tokens)
+        self.tokenizer = self._load(None if options.overwrite else self._earlier(has_dataset))
+        if self.tokenizer.definition != self._tokenizer_files.definition:
+            self.executor.close()
+            self.executor = self._pool(self.tokenizer.definition)
+        self.runner = Runner(self.executor, self.journal, options.progress, self.tokenizer)
         if options.chat:
             column = options.reading.text_column
-            self._chat = chat_settings.resolve(options.chat, self._tokenizer_files, self._tokenizer, column)
-        self._tokenizer.free_encoder()  # the workers have their own
+            self._chat = chat_settings.resolve(options.chat, self._tokenizer_files, self.tokenizer, column)
         self._describe()
         # Overwriting does not undo what this very job has completed: as another part, or as it was killed.
         anew = options.overwrite and not options.task and not destination.is_installing()
         if has_dataset and not os.path.exists(self._work) and (content := self._finished(anew)):
-            self.already_done = True  # without a write, so the folder may be read-only
-            return content
+            return self._done_already(content)  # without a write, so the folder may be read-only
         with destination.claim(self._part):
             with destination.turn():
                 if content := self._finished(anew):
-                    self.already_done = True
-                    return content
+                    return self._done_already(content)
                 settings = self._begin()
+            self._warn_of_declarations()
             with self._keeping_finished_work():
                 return self._make(settings)
 
+    def _done_already(self, content: Manifest) -> Manifest:
+        self.already_done = True
+        self._warn_of_declarations()
+        return content
+
+    def _warn_of_declarations(self) -> None:
+        if self._lacks_declarations:
+            loading.warn_of_declarations(str(self._out))
+
     def spelling_warning(self, results: Sequence[Result]) -> str | None:
-        return spelling.warning(self._tokenizer_files.definition, (result.spelled for result in results))
+        return spelling.warning(self.tokenizer.definition, (result.spelled for result in results))
+
+    def _earlier(self, has_dataset: bool) -> dict[str, Any] | None:
+        """The settings of the dataset in the folder, or else of its unfinished job."""
+        return identity.settings(identity.read(self._out)) if has_dataset else self.journal.job()
+
+    def _load(self, earlier: dict[str, Any] | None) -> Tokenizer:
+        options = self._options
+        if self._ids:
+            appended_to = earlier["dtype"] if earlier and options.append else None
+            return loading.for_ids(options.bos, options.eos, options.dtype or appended_to or "uint32")
+        tokenizer = loading.load(
+            self._tokenizer_files, options.bos, options.eos, options.special_tokens, fast=self._may_be_fast
+        )
+        if earlier:
+            declared = tokenizer
+            tokenizer = loading.as_recorded(tokenizer, earlier["tokenizer"]["sha256"], earlier["bos"])
+            self._lacks_declarations = tokenizer is not declared
+        if options.eos == "auto" and options.special_tokens == "text" and not options.chat:
+            loading.warn_of_end_of_turn(tokenizer)
+        tokenizer.record |= {"awkward_xxh3": tokenizer.awkward_xxh3, "libraries": tokenizer.libraries()}
+        return tokenizer
 
     def _describe(self) -> None:
-        tokenizer, options = self._tokenizer, self._options
+        tokenizer, options = self.tokenizer, self._options
         dtype = tokenizer.dtype(options.dtype or (self._base and self._base.dtype) or None)
         inputs = list(map(identity.entry, self._files)) if self._rows is None else [identity.ITERABLE]
         job = options.recorded() | {"inputs": inputs}
@@ -173,13 +214,13 @@ class _Job:
             return None
         if not os.path.exists(out / manifest.NAME):
             if not options.overwrite:
-                output.refuse_other_data(self._destination, self._tokenizer_files.definition)
+                output.refuse_other_data(self._destination, self.tokenizer.definition)
             return None
         try:
             found = identity.read(out)
             self._keep_date(found.job)
             if options.append:
-                same = found.tokenizer == self.wanted.tokenizer
+                same = identity.settings(found)["tokenizer"] == identity.settings(self.wanted)["tokenizer"]
                 wanted = dataclasses.replace(self.wanted, dtype=options.dtype or found.dtype) if same else self.wanted
                 self._base, self._files = found, identity.to_append(out, found, wanted, self._all_files)
                 self._describe()
@@ -202,6 +243,7 @@ class _Job:
         if self._rows is None:
             job["inputs"] = [identity.entry(file) | {"modified_ns": corpus.stamp(file)} for file in self._files]
         if earlier is None or earlier.get("inputs") == [identity.ITERABLE]:
+            earlier = None
             if self._part is None:
                 journal.discard()
         elif change := identity.difference(earlier, job, journal.refused()) if earlier else "another release began it":
@@ -211,20 +253,28 @@ class _Job:
                     "another folder, or, once it has stopped, start anew with overwrite=True (--overwrite)."
                 )
             journal.discard()
+            earlier = None
+        job["encoding"] = self._settle_encoding(earlier and earlier.get("encoding"))
         if earlier != job or not (self._work / publish.JOB_FILE).exists():
             journal.begin(job)
         bos, eos, dtype = self.wanted.bos, self.wanted.eos, np.dtype(self.wanted.dtype)
+        how = {name: getattr(self.tokenizer, name) for name in ("special_tokens", "family", "takes_ids")}
         return JobSettings(
-            bos,
-            eos,
-            dtype,
-            options.shard_size,
-            options.skip,
-            str(self._work),
-            fingerprint,
-            options.special_tokens,
-            self._chat,
+            bos, eos, dtype, options.shard_size, options.skip, str(self._work), fingerprint, chat=self._chat, **how
         )
+
+    def _settle_encoding(self, begun_with: dict[str, Any] | None) -> dict[str, Any]:
+        """See that this process's libraries encode as those of the earlier work did, and note all in the manifest."""
+        own = identity.encoding(self.wanted.tokenizer)
+        may_start_anew = self._options.overwrite and self._part is None
+        if begun_with and may_start_anew and begun_with["awkward_xxh3"] != own["awkward_xxh3"]:
+            self.journal.discard()
+            begun_with = None
+        own = identity.joined_encoding(begun_with or {}, own, f"cannot go on with the job in {self._out}")
+        if self._base:
+            own = identity.joined_encoding(self._base.tokenizer, own, f"cannot append to {self._out}")
+        self.wanted = dataclasses.replace(self.wanted, tokenizer=self.wanted.tokenizer | own)
+        return own
 
     @contextlib.contextmanager
     def _keeping_finished_work(self) -> Iterator[None]:
@@ -259,16 +309,22 @@ class _Job:
                 if content := self._finished(anew=False):
                     return content
                 self.journal.load(options.skip)
+                self._settle_encoding((self.journal.job() or {}).get("encoding"))  # other parts have added theirs
             if (done := units.outcome(todo, self.journal.finished)) is None:
                 return None
             for file in self._files:
                 corpus.check_unchanged(file)
             content = self._count(done)
+            if self._ids:
+                highest_id = max(self._ids.highest_id, content.bos or 0, content.eos or 0)
+                content = dataclasses.replace(content, highest_id=highest_id)
             shuffled = [] if seed is None else self.runner.shuffle(settings, [result for _, result in done], seed)
             self._install(dataclasses.replace(content, shards=origins.write(self._work, done, shuffled, seed)), done)
         return manifest.read(str(self._out))
 
     def _batches(self, rows: Iterator[Any]) -> Iterator[TextBatch]:
+        if self._ids:
+            return self._ids.batches(self._options.reading.text_column, self.tokenizer.highest_id)
         reading = self._options.reading
         if reading.fields:
             return iterable.whole_row_batches(rows, reading.fields, self._from_arrow)
@@ -297,4 +353,4 @@ class _Job:
             earlier = report.stored_lines(old_report) if base and old_report.exists() else ()
             durable.write_whole(self._work / manifest.REPORT, itertools.chain(earlier, report.lines(self._work, done)))
         content = identity.appended(base, content) if base else content
-        native.install(self._destination, content, self._tokenizer_files.definition, base)
+        native.install(self._destination, content, self.tokenizer.definition, base)

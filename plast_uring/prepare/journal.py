@@ -22,8 +22,9 @@ _MAX_UNFLUSHED = 256
 
 
 class Journal:
-    def __init__(self, work: Path) -> None:
+    def __init__(self, work: Path, *, trusts_fastokens: bool = True) -> None:
         self._work = work
+        self._trusts_fastokens = trusts_fastokens
         self.finished: dict[str, Result] = {}
 
     def job(self) -> dict[str, Any] | None:
@@ -57,7 +58,8 @@ class Journal:
                     content = json.loads(path.read_bytes())
                     result = Result(**content | {"shards": [ShardEntry(**shard) for shard in content["shards"]]})
                     whole = all(os.path.getsize(self._work / name) == size for name, size in result.files.items())
-                    if whole and (with_bad_rows or not result.bad_rows):
+                    trusted = self._trusts_fastokens or not result.by_fastokens
+                    if whole and trusted and (with_bad_rows or not result.bad_rows):
                         self.finished[result.name] = result
 
     def sweep(self) -> None:

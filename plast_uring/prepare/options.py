@@ -76,6 +76,8 @@ def check(given: dict[str, Any]) -> Options:
         progress=arguments.boolean("progress", given["progress"]),
         storage_options=given.get("storage_options"),
     )
+    if options.chat and options.tokenizer is None:
+        raise ArgumentError("chat needs a tokenizer to render conversations with. Pass one, or leave chat out.")
     if options.overwrite and options.append:
         raise ArgumentError("overwrite and append exclude each other. Pass one of them.")
     if options.shuffle_documents is not None and (options.append or options.task):

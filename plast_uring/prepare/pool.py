@@ -5,6 +5,7 @@ have threads or CUDA, or import the user's script again, which fails in a notebo
 """
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -12,10 +13,12 @@ import sys
 from collections.abc import Iterator
 from multiprocessing.connection import Pipe, wait
 
+from ..engine import machine
 from ..errors import PlastError, WorkerError, trying_to
 from .dispatcher import Dispatcher
 from .tasks import ONE_THREAD, Result, Task
 
+_PROCESS_BYTES = 512 * 2**20  # with a large vocabulary
 _PROGRAM = (
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]; "
     f"from {__package__}.worker import main; main(*map(int, sys.argv[1:3]))"
@@ -23,7 +26,13 @@ _PROGRAM = (
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    """A cgroup's quota, such as that of a Kubernetes pod, hides none of the machine's cores."""
+    return math.ceil(min(len(os.sched_getaffinity(0)), machine.cpu_quota()))
+
+
+def default_workers() -> int:
+    """One for each core, as far as memory has room for them beside the job's own process."""
+    return max(1, min(usable_cores(), machine.memory_limit() // _PROCESS_BYTES - 1))
 
 
 class _Worker:
@@ -74,7 +83,7 @@ class Pool:
     """Starts up to `size` workers, as there is work for them."""
 
     def __init__(self, size: int | None, definition: bytes | None) -> None:
-        self._size = size or usable_cores()
+        self._size = size or default_workers()
         self._definition = definition
         self._workers: list[_Worker] = []
 

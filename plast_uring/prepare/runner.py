@@ -1,11 +1,12 @@
 """Driving a pool through a list of tasks, while the journal and the user are kept informed."""
 
+import dataclasses
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from ..errors import DataError
-from ..tokenizer import encoders
+from ..tokenizer import Tokenizer, encoders
 from . import shuffle
 from .dispatcher import Dispatcher
 from .encode import JobSettings
@@ -24,11 +25,12 @@ class Executor(Protocol):
 
 
 class Runner:
-    def __init__(self, executor: Executor, journal: Journal, progress: bool, uses_library: bool) -> None:
+    def __init__(self, executor: Executor, journal: Journal, progress: bool, tokenizer: Tokenizer) -> None:
         self._executor = executor
         self._journal = journal
         self._progress = progress
-        self._may_warn = uses_library
+        self._tokenizer = tokenizer
+        self._may_warn = tokenizer.definition is not None and not tokenizer.family
         self.reused = self.new_tokens = 0
 
     def tokenize(self, todo: Iterable[Task | Series]) -> None:
@@ -63,7 +65,8 @@ class Runner:
         with tqdm(None, title, total, disable=not self._progress, **style) as bar, self._journal.recording() as record:
             for event in self._executor.run(dispatcher):
                 if isinstance(event, Result):
-                    record.add(event)
+                    self._tokenizer.check(event.samples)
+                    record.add(dataclasses.replace(event, samples=[], by_fastokens=bool(self._tokenizer.family)))
                     done += event.size
                     self._may_warn = self._may_warn and not encoders.warn_if_slow(done + dispatcher.left)
                     yield event

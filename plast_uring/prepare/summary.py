@@ -25,6 +25,10 @@ class Summary:
     reused_units: int  # that an earlier run had finished
     shards: int
     dtype: str
+    tokenizer: str | None
+    libraries: list[str]
+    bos: str  # spelled out, with its id
+    eos: str
     seconds: float
     inferred_columns: dict[str, int]  # taken for being the only one with strings, and in how many files
     passed_over: list[str]
@@ -34,10 +38,12 @@ class Summary:
         rate = f" in {self.seconds:.1f} s, {self.new_tokens / self.seconds / 1e6:.1f} M tokens/s"
         how = "Already done" if self.already_done else f"Done{rate}" if self.complete else f"Part done{rate}"
         source = f" from {self.files:,} file(s)" if self.files else ""
+        libraries = f" ({', '.join(self.libraries)})" if self.libraries else ""
         lines = [
             f"{how}: {self.out}",
             f"  {self.tokens:,} {self.dtype} tokens in {self.shards:,} shard(s){'' if self.complete else ' so far'}",
             f"  {self.documents:,} document(s){source}; {self.empty_documents:,} empty left out",
+            f"  tokenizer {self.tokenizer or 'none'}{libraries}; BOS {self.bos}, EOS {self.eos}",
         ]
         lines += (f"  {line}" for line in (chat.summary(self.chat, self.tokens) if self.chat else ()))
         for column, count in list(self.inferred_columns.items())[:_LISTED_FILES]:

@@ -1,6 +1,7 @@
 """What workers run, and what they answer. A task alone fixes its output, so it may run anywhere, or twice."""
 
 import contextlib
+import dataclasses
 import glob
 import os
 import traceback
@@ -8,12 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ..config import Config
 from ..errors import PlastError, WorkerError
 from ..formats.native import ShardEntry
 from ..text import corpus
-from ..tokenizer import Tokenizer, encoders
+from ..tokenizer import Tokenizer, encoders, loading
+from ..tokenizer.comparison import Sample
 
-ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # for a worker
+ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false"} | dict.fromkeys(  # for a worker
+    ("FASTOKENS_BPE_THREADS", "RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Result:
     fraction: float = 1  # of that file, which lies behind
     chat_counts: dict[str, int] = field(default_factory=dict)
     spelled: dict[str, int] = field(default_factory=dict)  # the counts of a `spelling.Sample`
+    by_fastokens: bool = False
+    samples: list[Sample] = field(default_factory=list)  # for the job to compare, before it records the result
 
 
 class Tools:
@@ -37,8 +44,10 @@ class Tools:
     def __init__(self, definition: bytes | None) -> None:
         if definition is not None:
             encoders.use_one_thread()
-        self.tokenizer = Tokenizer(definition)
-        self.tokenizer.encoder()  # now, while the parent is still loading its own
+        self.samples: list[Sample] = []
+        family = loading.family(definition) if Config().fastokens else None  # a guess: each task says which it is
+        self.tokenizer = Tokenizer(definition, family=family, samples=self.samples)
+        self.tokenizer.prepare()  # now, while the parent is still loading its own
         self.cursor = corpus.PieceReader()
         self.chat_encoders: dict[str, Any] = {}  # by the job's fingerprint
 
@@ -67,7 +76,9 @@ def perform(task: Task, tools: Tools, report: Callable[[int], object]) -> Result
     # Each attempt has files of its own: a worker that was given up for lost may still be writing.
     prefix = f"{task.name}.{os.urandom(4).hex()}"
     try:
-        return task.run(tools, prefix, report)
+        result = dataclasses.replace(task.run(tools, prefix, report), samples=tools.samples.copy())
+        tools.samples.clear()
+        return result
     except BaseException as error:  # includes a panic in the tokenizer
         for name in glob.glob(f"{prefix}*", root_dir=task.folder):
             with contextlib.suppress(OSError):

@@ -47,7 +47,7 @@ class TextStream(OnTheFly):
         given = locals().copy()
         from ..prepare import options  # a run on token shards would pay for these imports
         from ..text import finding, guesses
-        from ..tokenizer import SPECIAL_TOKENS, load
+        from ..tokenizer import SPECIAL_TOKENS, loading
         from . import files
 
         if not isinstance(source, str | os.PathLike | list | tuple) and not remote.is_remote(source):
@@ -62,12 +62,17 @@ class TextStream(OnTheFly):
         skip = arguments.choice("on_error", on_error, options.ON_ERROR) == "skip"
         arguments.choice("special_tokens", special_tokens, SPECIAL_TOKENS)
         reading = options.check_reading(given)
-        paths, passed_over = finding.find(source, os.devnull, storage_options, resolve(config, None), reading, split)
+        settings = resolve(config, None)
+        paths, passed_over = finding.find(source, os.devnull, storage_options, settings, reading, split)
         passed_over.warn()
         with ThreadPoolExecutor(1) as thread:  # loading a tokenizer and waiting for a server take about as long
             opened = thread.submit(files.Files, paths, reading, scan_options, skip=skip)
-            self._tokenizer = load(tokenizer, bos, eos, special_tokens)
-            _ = self._tokenizer.fingerprint  # made here, so that state_dict stays quick
+            found = loading.find(tokenizer, with_markers=True)
+            self._tokenizer = own = loading.load(found, bos, eos, special_tokens, fast=settings.fastokens)
+            own.prepare()
+            _ = own.fingerprint, own.awkward_xxh3  # made here, so that state_dict stays quick
+            if eos == "auto" and special_tokens == "text":
+                loading.warn_of_end_of_turn(own)
             self._files = opened.result()
         guesses.warn("the corpus", guesses.count((file.column for file in self._files.examples()), text_column))
 

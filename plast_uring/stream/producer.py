@@ -9,7 +9,7 @@ from ..errors import ArgumentError, ArgumentTypeError
 from ..loader.chunks import Chunk
 from ..loader.producer import Producer
 from ..loader.settings import Ids, Settings
-from ..tokenizer import Tokenizer
+from ..tokenizer import Tokenizer, loading
 from . import dealing, state
 from .files import Files
 from .notes import Notes
@@ -20,7 +20,7 @@ class TextProducer(Producer[Progress]):
     def __init__(self, name: str, files: Files, tokenizer: Tokenizer, settings: Settings) -> None:
         _check(settings)
         self._files = files
-        self._tokenizer = tokenizer
+        self._tokenizer = self._given_tokenizer = tokenizer
         self._notes = Notes()
         self._schedule = settings.schedule(settings.shuffle and "block", 1, repeat=True)
         lanes, world_size = arguments.integer("lanes", self._schedule.lanes, 1, state.MAX_LANES), settings.world_size
@@ -63,9 +63,12 @@ class TextProducer(Producer[Progress]):
         return state.save(self._files, self._tokenizer, self._schedule, self.output.seq_len, self.position)
 
     def load_state_dict(self, state_dict: Any) -> None:
-        schedule, progress = state.load(state_dict, self._files, self._tokenizer, self._schedule, self.output.seq_len)
+        tokenizer = state.tokenizer_for(state_dict, self._given_tokenizer)
+        schedule, progress = state.load(state_dict, self._files, tokenizer, self._schedule, self.output.seq_len)
+        if tokenizer is not self._given_tokenizer:
+            loading.warn_of_declarations("the state")
         self.move(progress)
-        self._schedule = schedule
+        self._schedule, self._tokenizer = schedule, tokenizer
 
     def stats(self) -> dict[str, Any]:
         return super().stats() | {"bad_rows": self._notes.bad_row_count}

@@ -1,13 +1,14 @@
 """The place of a rank's lanes, as plain JSON."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from .. import arguments
 from ..errors import ArgumentError, StateError
 from ..loader.state import check_version, damage, refuse
 from ..order import Schedule
-from ..tokenizer import Tokenizer
+from ..tokenizer import Tokenizer, loading
 from . import dealing
 from .files import Files
 from .lane import Mark
@@ -34,11 +35,22 @@ def save(files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int, p
         "files": len(files.paths),
         "bytes": files.stored_bytes,
         "tokenizer": tokenizer.fingerprint,
+        "awkward_xxh3": tokenizer.awkward_xxh3,
+        "declarations": tokenizer.undeclared is not None,
         **_settings(files, tokenizer, schedule, seq_len),
         "lanes": schedule.lanes,
         "position": progress.position,
         "marks": [[lane, *mark.place, *mark[1:]] if mark else [lane] for lane, mark in marks],
     }
+
+
+def tokenizer_for(given: Any, tokenizer: Tokenizer) -> Tokenizer:
+    """A stream that began without what the files beside its `tokenizer.json` declare goes on so."""
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    if not isinstance(first, Mapping) or first.get("declarations"):
+        return tokenizer
+    plain = loading.without_declarations(tokenizer)
+    return plain if plain.fingerprint == first.get("tokenizer") and plain.dtype() == tokenizer.dtype() else tokenizer
 
 
 def load(given: Any, files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int) -> tuple[Schedule, Progress]:
@@ -92,6 +104,10 @@ def _check(state: Any, files: Files, tokenizer: Tokenizer, settings: dict[str, A
         )
     if state["tokenizer"] != tokenizer.fingerprint and not any(d[:4] in ("bos ", "eos ") for d in differences):
         differences.append("it was made with another tokenizer")
+    elif state.get("awkward_xxh3", tokenizer.awkward_xxh3) != tokenizer.awkward_xxh3:
+        differences.append(
+            "it was made with a tokenizer, or a version of tokenizers, that encodes some text differently"
+        )
     refuse(differences)
 
 

@@ -1,13 +1,16 @@
-"""Text to ids, behind one interface: `tokenizers` 1.0, its older API, and our own `bytes`."""
+"""The reference encoders, behind one interface: `tokenizers` 1.0, its older API, and our own `bytes`."""
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
+from . import byte_level
 from ._join import join_exported, join_flat
 
 Documents = tuple[NDArray[Any], NDArray[np.int64]]  # the tokens of all back to back, and the length of each
@@ -44,8 +47,20 @@ def make_encoder(definition: bytes | None) -> Encoder:
         return _Bytes()
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_str(definition.decode())
-    return _Compiled(tokenizer) if hasattr(tokenizer, "compile") else _Legacy(tokenizer)
+    if is_slow():
+        return _Legacy(Tokenizer.from_str(definition.decode()))
+    content = orjson.loads(definition)
+    is_byte_level = b'"ByteLevel"' in orjson.dumps(content.get("pre_tokenizer"))
+    if is_byte_level and (twice := byte_level.listed_twice(content["model"]["vocab"])):
+        return _Unambiguous(content, twice)
+    del content
+    return _Compiled(Tokenizer.from_str(definition.decode()))
+
+
+def library_version() -> tuple[int, ...]:
+    import tokenizers
+
+    return tuple(map(int, re.findall("[0-9]+", tokenizers.__version__)[:3]))
 
 
 def use_one_thread() -> None:
@@ -69,10 +84,10 @@ def warn_if_slow(text_bytes: int) -> bool:
         return False
     if is_slow():
         warnings.warn(
-            "tokenizers 0.2x is up to 40 times slower than 1.0, which gives the same ids. As "
-            "transformers pins the old one, run this job in an environment of its own. In the checkout of plast_uring: "
-            "`python -m venv fast && fast/bin/pip install . 'tokenizers>=1'`, then `fast/bin/plast-uring pretokenize` "
-            "with the same arguments, which goes on from the finished units.",
+            "tokenizers 0.2x is up to 40 times slower than 1.0, and fastokens does not encode for this job "
+            "(docs/tokenizers.md says when it does). As transformers pins the old one, you could run the job in an "
+            "environment of its own. In the checkout of plast_uring: `python -m venv fast && fast/bin/pip install . "
+            "'tokenizers>=1'`, then `fast/bin/plast-uring pretokenize` with the same arguments.",
             stacklevel=1,
         )
     return True
@@ -91,6 +106,11 @@ def from_rows(rows: Sequence[Any], form: Form) -> Documents:
     """From a list or an array of ids for each text."""
     ids = np.concatenate([np.empty(0, np.uint32), *(np.asarray(row, np.uint32) for row in rows)])
     return joined(join_flat, ids, _counts(rows), form)
+
+
+def from_packed(texts: list[str], form: Form) -> Documents:
+    """From texts that are rows of ids, as `text/id_rows.py` packs them."""
+    return joined(join_flat, np.frombuffer("".join(texts).encode("latin-1"), np.uint32), _counts(texts) // 4, form)
 
 
 def _counts(rows: Sequence[Any]) -> NDArray[np.int64]:
@@ -135,6 +155,42 @@ class _Compiled:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+
+class _Unambiguous(_Compiled):
+    """For a vocabulary with tokens that are `listed_twice`. Of the two ids, 1.0 picks one at random as it loads.
+
+    0.2x always takes that of the byte-level spelling. So the model gets another name for the plain one.
+    """
+
+    def __init__(self, content: dict[str, Any], twice: list[str]) -> None:
+        from tokenizers import Tokenizer
+
+        model = content["model"]["vocab"]
+        self._plain = {token: model.pop(token) for token in twice}
+        self._spelled = {number: model[byte_level.spelled(token.encode())] for token, number in self._plain.items()}
+        self._stand_ins = {f"<|plain_{number}|>": number for number in self._plain.values()}
+        model |= self._stand_ins
+        # An added token that the model now lacks gets a new id. Those come last, so that all others keep theirs.
+        content["added_tokens"] = sorted(content.get("added_tokens") or (), key=lambda t: t["content"] in self._plain)
+        super().__init__(Tokenizer.from_str(orjson.dumps(content).decode()))
+        new_ids = super().vocabulary()
+        self._real_ids = {new_ids[token]: number for token, number in self._plain.items() if token in new_ids}
+
+    def encode(self, texts: list[str], form: Form) -> Documents:
+        ids, counts = super().encode(texts, Form(parse=form.parse))
+        for new, real in self._real_ids.items():
+            ids[ids == new] = real
+        return joined(join_flat, ids, counts, form)
+
+    def with_own_markers(self, text: str) -> list[int]:
+        return [self._real_ids.get(i, i) for i in super().with_own_markers(text)]
+
+    def vocabulary(self) -> dict[str, int]:
+        return {token: i for token, i in super().vocabulary().items() if token not in self._stand_ins} | self._plain
+
+    def decode(self, ids: list[int]) -> str:
+        return super().decode([self._spelled.get(i, i) for i in ids])
 
 
 class _Legacy(_Compiled):

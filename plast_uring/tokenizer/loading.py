@@ -3,27 +3,50 @@
 import dataclasses
 import hashlib
 import itertools
+import re
+import warnings
+from importlib import util
 from typing import Any
 
 import orjson
 
 from .. import arguments
-from ..errors import ArgumentError, DataError, damaged
+from ..errors import ArgumentError, DataError, damaged, printable
 from ..files import Folder
 from ..formats import Layout, native
 from ..formats.native import manifest
-from .encoders import Encoder, Form
+from . import declarations
+from .encoders import Encoder, Form, library_version
+from .families import Family, family_of
 from .tokenizer import Tokenizer
 from .tokenizer_files import TokenizerFiles, locate
 
-_BYTES_SHA256 = hashlib.sha256(b"bytes").hexdigest()
+_END_OF_TURN = re.compile(r"<\|(im_end|eot|eot_id|end|return)\|>|<\|?end_of_turn(_token)?\|?>|<turn\|>", re.IGNORECASE)
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
+
+
+def find(source: Any, *, with_markers: bool = False) -> TokenizerFiles:
+    """From whatever `pretokenize` takes. `with_markers` is for plain text: see `declarations.completed`."""
+    return declarations.completed(locate(source), with_markers=with_markers)
+
+
+def family(definition: bytes | None) -> Family | None:
+    """What fastokens needs to know, if it may encode."""
+    if definition is None or not util.find_spec("fastokens"):
+        return None
+    return family_of(orjson.loads(definition), library_version())
 
 
 def load(
-    source: Any, bos: int | str | None = None, eos: int | str | None = None, special_tokens: str = "text"
+    source: Any,
+    bos: int | str | None = None,
+    eos: int | str | None = None,
+    special_tokens: str = "text",
+    *,
+    fast: bool = False,
 ) -> Tokenizer:
-    """From whatever `pretokenize` takes, or from what `locate` has made of that."""
-    files = source if isinstance(source, TokenizerFiles) else locate(source)
+    """From whatever `pretokenize` takes, or from what `find` has made of that. `fast` allows fastokens."""
+    files = source if isinstance(source, TokenizerFiles) else find(source)
     tokenizer = Tokenizer(files.definition, special_tokens=special_tokens)
     try:
         vocabulary = tokenizer.encoder().vocabulary()
@@ -33,7 +56,8 @@ def load(
             f"cannot load {files.name}: {str(error).rstrip('.')}. It must be a tokenizer.json, and one that "
             "tokenizers 1.0 has saved needs that version."
         ) from error
-    if files.definition and orjson.loads(files.definition)["model"].get("dropout"):
+    known = family(files.definition) if fast else None
+    if files.definition and not known and orjson.loads(files.definition)["model"].get("dropout"):
         raise ArgumentError(f"{files.name} has BPE dropout, so its ids would be random. Set dropout to null in it.")
 
     def marker(name: str, value: Any) -> int | None:
@@ -48,16 +72,76 @@ def load(
             f"{files.name} does not declare an EOS token. Pass the token or its id as eos (--eos), "
             "or eos=None (--eos none) for documents with no end marker."
         )
-    if bos == "auto":
-        bos = _own_bos(tokenizer.encoder(), vocabulary, files.name)
+    own_bos = bos = _own_bos(tokenizer.encoder(), vocabulary, files.name) if (is_auto := bos == "auto") else bos
+    if is_auto and bos is None:
+        bos = declarations.bos(files)
     record = {
         "file": None if files.definition is None else native.TOKENIZER_FILE,
-        "sha256": hashlib.sha256(files.definition or b"bytes").hexdigest(),
+        "sha256": _sha256(files.definition),
         # The same for every version of the library, and for every way to save the tokenizer.
         "vocabulary_sha256": hashlib.sha256(orjson.dumps(vocabulary, option=orjson.OPT_SORT_KEYS)).hexdigest(),
+        "name": files.model,
     }
-    return dataclasses.replace(
-        tokenizer, record=record, highest_id=highest_id, bos=marker("bos", bos), eos=marker("eos", eos)
+    if files.as_saved or bos != own_bos:
+        tokenizer.undeclared = files.as_saved or files.definition, marker("bos", own_bos)
+    markers: dict[str, Any] = {"bos": marker("bos", bos), "eos": marker("eos", eos)}
+    return dataclasses.replace(tokenizer, record=record, highest_id=highest_id, family=known, **markers)
+
+
+def for_ids(bos: int | str | None, eos: int | str | None, dtype: str) -> Tokenizer:
+    """For rows of ids. Its `highest_id` is the largest that `dtype` holds."""
+    if eos == "auto":
+        raise ArgumentError("with tokenizer=None, pass the id that ends a document as eos, or eos=None for no marker.")
+    limit = manifest.MAX_ID[dtype]
+    bos_id, eos_id = (
+        None if value in (None, "auto") else arguments.integer(f"{name}, with tokenizer=None,", value, 0, limit)
+        for name, value in (("bos", bos), ("eos", eos))
+    )
+    return Tokenizer(None, dict(manifest.NO_TOKENIZER), limit, bos_id, eos_id, takes_ids=True)
+
+
+def _sha256(definition: bytes | None) -> str:
+    return hashlib.sha256(definition or b"bytes").hexdigest()
+
+
+def without_declarations(tokenizer: Tokenizer) -> Tokenizer:
+    """As release 0.1.0 would have loaded it: by the `tokenizer.json` alone, apart from the EOS."""
+    if tokenizer.undeclared is None:
+        return tokenizer
+    (definition, bos), name = tokenizer.undeclared, tokenizer.record["name"]
+    if definition == tokenizer.definition:
+        return dataclasses.replace(tokenizer, bos=bos, undeclared=None)
+    files = TokenizerFiles(name, definition, lambda: None, model=name)
+    return load(files, bos, tokenizer.eos, tokenizer.special_tokens, fast=tokenizer.family is not None)
+
+
+def as_recorded(tokenizer: Tokenizer, sha256: object, bos: object) -> Tokenizer:
+    """The tokenizer with which to go on with work that has recorded this hash of its definition and this BOS."""
+    if tokenizer.undeclared is None or (sha256, bos) != (_sha256(tokenizer.undeclared[0]), tokenizer.undeclared[1]):
+        return tokenizer
+    return without_declarations(tokenizer)
+
+
+def warn_of_declarations(what: str) -> None:
+    warnings.warn(
+        f"{printable(what)} was made without the BOS, added tokens or chat markers that the files beside its "
+        "tokenizer.json declare, so it goes on without them. To get them, start anew.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def warn_of_end_of_turn(tokenizer: Tokenizer) -> None:
+    """For plain text whose EOS was left to "auto"."""
+    if tokenizer.eos is None or not _END_OF_TURN.fullmatch(token := tokenizer.decode([tokenizer.eos])):
+        return
+    vocabulary = tokenizer.encoder().vocabulary()
+    better = next((f", such as eos={name!r}" for name in _ENDS_OF_TEXT if name in vocabulary), "")
+    warnings.warn(
+        f"each document will end with {token!r}, with which this instruct model ends a turn of a chat. Pass the token "
+        f"that ended its pretraining documents as eos (--eos){better}, or pass eos={token!r} to keep this one.",
+        RuntimeWarning,
+        stacklevel=1,
     )
 
 
@@ -79,15 +163,22 @@ def of_dataset(layout: Layout, given: Tokenizer | None = None) -> Tokenizer | No
     folder = layout.shards[0].file.folder
     if given is None:
         return stored_in(folder, manifest.read(folder)) if layout.format == native.NAME else None
-    if layout.vocabulary not in (None, given.record["vocabulary_sha256"]):
-        raise ArgumentError(f"{folder} was made with another tokenizer. Leave tokenizer out: its own is used.")
+    return fitting(given, layout.vocabulary, str(folder))
+
+
+def fitting(given: Tokenizer, vocabulary_sha256: str | None, place: str) -> Tokenizer:
+    """`given`, in the form that has a dataset's vocabulary."""
+    if vocabulary_sha256 not in (None, given.record["vocabulary_sha256"]):
+        given = without_declarations(given)
+    if vocabulary_sha256 not in (None, given.record["vocabulary_sha256"]):
+        raise ArgumentError(f"{place} was made with another tokenizer. Leave tokenizer out: its own is used.")
     return given
 
 
 def stored_in(folder: Folder, content: manifest.Manifest) -> Tokenizer | None:
     record = content.tokenizer
     if record["file"] is None:
-        return Tokenizer(None, record, content.highest_id) if record.get("sha256") == _BYTES_SHA256 else None
+        return Tokenizer(None, record, content.highest_id) if record.get("sha256") == _sha256(None) else None
     file = folder.file(record["file"])
     definition = file.read()
     if hashlib.sha256(definition).hexdigest() != record.get("sha256"):

@@ -27,13 +27,15 @@ class TokenizerFiles:
     declared_eos: Callable[[], Any]  # a token, an id, a list of ids, or None; it may need the network
     beside: Callable[[str], str | None] = lambda file: None  # the path of another file of the model, if it has that
     wrapper: Any = None  # the object from transformers, which has what those files would
+    as_saved: bytes | None = None  # the definition before `declarations` changed it, if it did
+    model: str | None = None  # for a manifest, so it has no path
 
 
 def locate(tokenizer: Any) -> TokenizerFiles:
     if not isinstance(tokenizer, str | os.PathLike):
         return _from_object(tokenizer)
     if tokenizer == "bytes":
-        return TokenizerFiles("the bytes tokenizer", None, lambda: BYTES_EOS)
+        return TokenizerFiles("the bytes tokenizer", None, lambda: BYTES_EOS, model="bytes")
     name = arguments.path("tokenizer", tokenizer)
     looks_local = not isinstance(tokenizer, str) or name.endswith(".json") or name[0] in "./" or name.count("/") > 1
     if not looks_local and not os.path.exists(name):
@@ -44,17 +46,24 @@ def locate(tokenizer: Any) -> TokenizerFiles:
                 "Hub or in its cache. Check the name, or pass the path of a tokenizer.json."
             )
         on_hub = functools.cache(functools.partial(_from_hub, name))
-        return TokenizerFiles(name, read_file(path), lambda: _declared_eos(on_hub), on_hub)
+        return TokenizerFiles(name, read_file(path), lambda: _declared_eos(on_hub), on_hub, model=name)
     path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
 
     def beside(file: str) -> str | None:
         return other if os.path.exists(other := os.path.join(os.path.dirname(path), file)) else None
 
-    return TokenizerFiles(path, read_file(path), lambda: _declared_eos(beside), beside)
+    model = os.path.basename(os.path.abspath(path).removesuffix("/tokenizer.json"))
+    return TokenizerFiles(path, read_file(path), lambda: _declared_eos(beside), beside, model=model)
 
 
 def _from_object(tokenizer: Any) -> TokenizerFiles:
     """Serialise it, so that the caller's object is never changed."""
+    if hasattr(tokenizer, "_mergeable_ranks"):
+        from . import from_tiktoken
+
+        eos = "<|endoftext|>" if "<|endoftext|>" in tokenizer.special_tokens_set else None
+        name = f"the tiktoken encoding {tokenizer.name!r}"
+        return TokenizerFiles(name, from_tiktoken.definition(tokenizer), lambda: eos, model=tokenizer.name)
     inner = getattr(tokenizer, "backend_tokenizer", tokenizer)  # transformers wraps one
     if hasattr(inner, "to_str"):
         definition = inner.to_str().encode()
@@ -62,11 +71,14 @@ def _from_object(tokenizer: Any) -> TokenizerFiles:
         (definition,) = inner.__reduce__()[1]
     else:
         raise ArgumentTypeError(
-            "tokenizer must be a Hub name, a tokenizer.json or its folder, 'bytes', a tokenizers.Tokenizer or a fast "
-            f"tokenizer from transformers, not {type(tokenizer).__name__}"
+            "tokenizer must be a Hub name, a tokenizer.json or its folder, 'bytes', a tokenizers.Tokenizer, a fast "
+            f"tokenizer from transformers or a tiktoken.Encoding, not {type(tokenizer).__name__}"
         )
     name = f"the {type(tokenizer).__name__}"
-    return TokenizerFiles(name, definition, lambda: getattr(tokenizer, "eos_token", None), wrapper=tokenizer)
+    source = str(getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__)
+    model = os.path.basename(os.path.abspath(source)) if os.path.exists(source) else source
+    eos_token = getattr(tokenizer, "eos_token", None)
+    return TokenizerFiles(name, definition, lambda: eos_token, wrapper=tokenizer, model=model)
 
 
 def read_file(path: str) -> bytes:

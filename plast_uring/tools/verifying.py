@@ -20,7 +20,7 @@ from ..formats import Layout, Request, Shard, Shards, native
 from ..formats.native import manifest
 from ..formats.tables import token_layout, token_scan
 from ..formats.tables.table import ALL, Table
-from ..tokenizer import Tokenizer, load, stored_in
+from ..tokenizer import Tokenizer, fitting, load, stored_in
 from .contents import Contents
 from .json_lines import LinesTable
 
@@ -106,8 +106,7 @@ def _own_checks(request: Request, given: Tokenizer | None, limit: int | None) ->
     dtype = np.dtype(content.dtype)
     if request.dtype is not None and request.dtype != dtype:
         raise ArgumentError(f"{folder} holds {dtype} tokens, not {request.dtype}. Leave dtype out.")
-    if given and content.tokenizer["vocabulary_sha256"] not in (None, given.record["vocabulary_sha256"]):
-        raise ArgumentError(f"{folder} was made with another tokenizer. Leave tokenizer out: its own is used.")
+    given = given and fitting(given, content.tokenizer["vocabulary_sha256"], str(folder))
     layout = Layout(native.NAME, dtype, Shards.of([]), content.highest_id, cache=request.cache)
 
     def check(entry: manifest.ShardEntry, report: Report) -> None:

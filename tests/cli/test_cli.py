@@ -55,7 +55,7 @@ def test_the_demos_check_can_fail(counting):
 
 def test_doctor_reports_each_topic(tmp_path, capsys):
     findings = run_json(capsys, "doctor", tmp_path)
-    assert list(findings) == ["io_uring", "O_DIRECT", "memlock", "CuPy", "tokenizers", "config"]
+    assert list(findings) == ["io_uring", "O_DIRECT", "memlock", "CuPy", "tokenizers", "fastokens", "config"]
     assert findings["io_uring"]["ok"] == (URING_PROBLEM is None) and list(tmp_path.iterdir()) == []
 
 

@@ -1,4 +1,4 @@
-"""CI runs this file on tokenizers 1.0 and on 0.2x. Literal ids and hashes show that both give the same."""
+"""CI runs this folder on tokenizers 1.0 and on 0.2x. Literal ids and hashes show where both give the same."""
 
 import hashlib
 import json
@@ -8,12 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import tokenizers
-from helpers import FIXTURES, IN_CI, pretokenize, raises, write_jsonl
+from families import from_hub
+from helpers import FIXTURES, pretokenize, raises, write_jsonl
 from inline import inline_jobs  # noqa: F401
 from word_tokenizer import VOCABULARY, special, write_tokenizer
 
 import plast_uring as pu
-from plast_uring.tokenizer import encoders, tokenizer_files
+from plast_uring.tokenizer import encoders
 
 GPT2 = "openai-community/gpt2"
 HARD_TEXTS = [
@@ -33,15 +34,6 @@ def encode(tmp_path):
         return [dataset.document(i).tolist() for i in range(dataset.num_documents)]
 
     return run
-
-
-def from_hub(name):
-    try:
-        return tokenizer_files.locate(name).definition
-    except pu.PlastError as error:
-        if IN_CI:
-            raise
-        pytest.skip(str(error))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What a format is asked, and what it tells the rest of the program about a dataset."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ class Layout:
     vocabulary: str | None = None  # a hash: equal where ids mean the same
     column: str | None = None
     cache: Cache | None = None  # for reading without a loader
+    tokenizer: Mapping[str, Any] | None = None  # what our manifest says about it
 
     @property
     def in_place(self) -> bool:

@@ -23,6 +23,7 @@ TOKENS, INDEX, MASK, CHECKSUMS, ORIGINS = ".bin", ".idx", ".mask", ".crc", ".ori
 SHARD_FILES = {TOKENS: "xxh3", INDEX: "index_xxh3", MASK: "mask_xxh3", CHECKSUMS: "crc_xxh3", ORIGINS: "origins_xxh3"}
 CHECKED_FILES = list(SHARD_FILES)[: list(SHARD_FILES).index(CHECKSUMS)]
 CHECKSUM = "manifest_xxh3"
+NO_TOKENIZER = {"file": None, "sha256": None, "vocabulary_sha256": None}  # its keys say which one a dataset has
 _MAX_COUNT = 2**58  # of tokens or documents, so that their bytes fit 64 bits
 
 

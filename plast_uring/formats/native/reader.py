@@ -38,7 +38,9 @@ def describe(request: Request) -> Layout:
     content, columns = manifest.read_apart(folder)
     dtype, vocabulary = np.dtype(content.dtype), content.tokenizer["vocabulary_sha256"]
     found = shards(folder, columns, dtype.itemsize, content.boundaries, request.verify)
-    return Layout(NAME, dtype, found, content.highest_id, content.bos, content.eos, vocabulary)
+    return Layout(
+        NAME, dtype, found, content.highest_id, content.bos, content.eos, vocabulary, tokenizer=content.tokenizer
+    )
 
 
 def shards(folder: Folder, columns: manifest.Columns, width: int, with_documents: bool, verify: bool) -> Shards:

@@ -1,7 +1,7 @@
-"""The pretokenize job as datatrove and `datasets` do it, as a program that imports nothing of ours.
+"""The pretokenize job as other tools do it, as a program that imports nothing of ours.
 
-Arguments: the peer, a tokenizer.json, a folder of JSON Lines files, an output folder, and the number of processes.
-Each side ends a document with id 0, and prints the number of its tokens.
+Arguments: the peer, a tokenizer.json, the JSON Lines, an output folder, and the number of processes. The slow peers
+take a folder of files, and the fast ones a file. Each ends a document with id 0, and prints the number of its tokens.
 """
 
 import glob
@@ -9,7 +9,8 @@ import os
 import sys
 from typing import Any
 
-PEERS = ("datatrove", "datasets")
+SLOW_PEERS = ("datatrove", "datasets")  # which encode with tokenizers
+FAST_PEERS = ("fastokens", "gigatoken")
 
 
 def with_datatrove(tokenizer_path: str, corpus: str, out: str, processes: int) -> int:
@@ -42,8 +43,49 @@ def with_datasets(tokenizer_path: str, corpus: str, out: str, processes: int) ->
     return int(pc.sum(pc.list_value_length(tokens.data.column("input_ids"))).as_py())
 
 
+def with_fastokens(tokenizer_path: str, corpus: str, out: str, processes: int) -> int:
+    """A plain pool, in which each process writes the tokens of its part of the file."""
+    import multiprocessing
+
+    os.makedirs(out)
+    os.environ.update(FASTOKENS_BPE_THREADS="1", RAYON_NUM_THREADS="1")
+    cuts = [os.path.getsize(corpus) * number // processes for number in range(processes + 1)]
+    parts = [(tokenizer_path, corpus, f"{out}/{number}.bin", *cuts[number : number + 2]) for number in range(processes)]
+    with multiprocessing.get_context("fork").Pool(processes) as pool:
+        return sum(pool.starmap(_encode_part, parts))
+
+
+def _encode_part(tokenizer_path: str, corpus: str, path: str, start: int, stop: int) -> int:
+    import fastokens
+    import numpy as np
+    import orjson
+
+    tokenizer, count = fastokens.Tokenizer.from_file(tokenizer_path), 0
+    dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
+    with open(corpus, "rb", buffering=2**20) as lines, open(path, "wb") as out:
+        if start:
+            lines.seek(start - 1)
+            lines.readline()
+        while (left := stop - lines.tell()) > 0:
+            texts = [orjson.loads(line)["text"] for line in lines.readlines(max(1, min(2**20, left - 1)))]
+            ids, offsets = tokenizer.encode_batch_flat(texts, False, True)
+            tokens = np.insert(np.frombuffer(ids, np.uint32).astype(dtype), np.frombuffer(offsets, np.int64)[1:], 0)
+            count += out.write(tokens.data) // tokens.itemsize
+    return count
+
+
+def with_gigatoken(tokenizer_path: str, corpus: str, out: str, processes: int) -> int:
+    """Its own job for files. It holds all ids in memory, writes nothing, and parses special tokens."""
+    os.environ["RAYON_NUM_THREADS"] = str(processes)
+    import awkward
+    import gigatoken
+
+    rows = gigatoken.Tokenizer(tokenizer_path).encode_files(gigatoken.JsonlFileSource([corpus]))
+    return int(awkward.sum(awkward.num(rows))) + len(rows)
+
+
 if __name__ == "__main__":
     os.environ.update(TOKENIZERS_PARALLELISM="false", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     os.environ.update(HF_DATASETS_DISABLE_PROGRESS_BARS="1", DATATROVE_COLORIZE_LOGS="0")
-    job = with_datatrove if sys.argv[1] == "datatrove" else with_datasets
+    job = globals()[f"with_{sys.argv[1]}"]
     print(job(sys.argv[2], sys.argv[3], sys.argv[4], int(sys.argv[5])))

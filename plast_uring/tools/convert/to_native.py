@@ -13,7 +13,6 @@ NAME = native.NAME
 DTYPES = manifest.MAX_ID
 MAX_DOCUMENT = 2**31 - 1
 WINDOW = 2**30
-_NO_TOKENIZER = {"file": None, "sha256": None, "vocabulary_sha256": None}
 
 
 def writes(name: str) -> bool:
@@ -29,7 +28,11 @@ def write(draft: Path, stretches: Iterable[Stretch], conversion: Conversion) -> 
 
 def finish(work: Path, shards: list[native.ShardEntry], conversion: Conversion) -> dict[str, str]:
     layout, tokenizer = conversion.dataset.layout, conversion.tokenizer
-    record = _NO_TOKENIZER | {"vocabulary_sha256": layout.vocabulary} if tokenizer is None else tokenizer.record
+    record = (
+        native.manifest.NO_TOKENIZER | {"vocabulary_sha256": layout.vocabulary}
+        if tokenizer is None
+        else tokenizer.record
+    )
     definition = tokenizer.definition if tokenizer else None
     if definition is not None:
         record = record | {"file": native.TOKENIZER_FILE}

@@ -81,8 +81,19 @@ class Inspector:
             "bytes": sum(shard.status.st_size for shard in layout.shards),
             **{name: getattr(layout, name) for name in ("column", "bos", "eos", "highest_id", "in_place")},
             "checked": layout.is_checked,
+            **self._about_tokenizer(),
             "shards": shards,
         }
+
+    def _about_tokenizer(self) -> dict[str, Any]:
+        layout, tokenizer = self._dataset.layout, self._tokenizer
+        record = (tokenizer and tokenizer.record) or {}
+        spelled = {
+            f"{name}_token": tokenizer.decode([token]) if tokenizer and token is not None else None
+            for name, token in (("bos", layout.bos), ("eos", layout.eos))
+        }
+        name = record.get("name") or record.get("file") or (tokenizer and "bytes")
+        return {"tokenizer": name, "libraries": (layout.tokenizer or {}).get("libraries"), **spelled}
 
     def schema(self) -> dict[str, str]:
         """The columns of the first shard with their types, as the format spells them. Bare tokens are one column."""

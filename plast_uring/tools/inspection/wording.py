@@ -63,7 +63,10 @@ def summary(own: dict[str, Any]) -> Cells:
         ["documents", unknown if own["documents"] is None else f"{own['documents']:,}"],
         ["reads", "checked against checksums" if own["checked"] else "not checked"],
     ]
-    keys = ("column", "highest_id", "bos", "eos")
+    own = own | {key: f"{own[key + '_token']!r} ({own[key]})" for key in ("bos", "eos") if own[key + "_token"]}
+    if own["tokenizer"] and own["libraries"]:
+        own["tokenizer"] += f" ({', '.join(own['libraries'])})"
+    keys = ("column", "tokenizer", "highest_id", "bos", "eos")
     return cells + [[key.replace("_", " "), str(own[key])] for key in keys if own[key] is not None]
 
 
