@@ -74,9 +74,11 @@ class _Table(NamedTuple):
         if any(cell.strip() and _NOT_TEXT.fullmatch(cell.strip()) for cell in self.names) or not self.is_regular():
             return False
         is_apart = not _filled(self.rows[self.header - 1])
-        if len(above[0]) >= len(self.names) and above[0][-1].strip():  # as wide as a header, so rows may follow it
+        if len(above[0]) >= len(self.names) and all(map(str.strip, above[0][1:])):  # it may be a header itself
             return is_apart and len(above) == 1 and (is_asked_for or not _are_names(above[0]))
-        return is_apart or max(map(_filled, above)) < _filled(self.names)
+        return max(map(_filled, above)) < max(
+            _filled(self.names), 3 * is_apart
+        )  # a label and its value may stand apart
 
 
 def _are_names(row: list[str]) -> bool:
@@ -114,16 +116,17 @@ def _find_header(samples: dict[str, list[list[str]]], wanted: Sequence[str], is_
 
 
 def _is_spaced(head: str, separator: str) -> bool:
-    """Whether a space follows each separator, as in a table that was typed. Else one belongs to its text."""
-    bare = _QUOTED.sub('"', head)
-    return separator + " " in bare and not re.search(re.escape(separator) + r"[^ \r\n]", bare)
+    """Whether each row has a space after its separators, as a typed table does. Else a space belongs to its text."""
+    rows = [row for row in _QUOTED.sub('"', head).splitlines() if separator in row.rstrip(separator)]
+    is_tight = re.compile(re.escape(separator) + '[^ "]').search
+    return bool(rows) and all(separator + " " in row and not is_tight(row) for row in rows)
 
 
 def examine(file: TextFile, text: opening.TextReader, column: str | None) -> TextFile:
     head = charsets.decode(text.reader.peek(), charsets.UTF8, "replace")
     if not head.strip() and len(text.reader.peek()) < opening.HEAD_BYTES:
         return dataclasses.replace(file, dialect=_Dialect(NAME, ","))
-    kind = str(file.dialect[0])
+    kind, head = str(file.dialect[0]), re.sub(r"\Asep=.(?=[\r\n])", "", head)  # a note for Excel, and no row
     usual = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", file.path, re.IGNORECASE) else ","
     separators = "\t" if kind == UNQUOTED else usual + _SEPARATORS
     dialects = {own: _Dialect(kind, own, _is_spaced(head, own)) for own in separators}

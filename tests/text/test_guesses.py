@@ -128,6 +128,10 @@ class TestTables:
             ("id, text\n1,  indented\n2,plain\n", ["  indented", "plain"]),
             ('id, text\n1, a\n2, "b, c"\n3,   indented\n', ["a", "b, c", "  indented"]),
             ('"id"," text"\n1, a\n', [" a"]),
+            ('id, text, n\n1,"a, b", 5\n2, c, 6\n', ["a, b", "c"]),
+            ('id, text\n1,"a, b"\n2, c\n', ["a, b", " c"]),
+            ("sep=,\ntext\na\n", ["a"]),
+            ("About,,Values\nid,text,score\n1,a,2\n", ["a"]),
             ("text, id\n  indented, 1\n", ["  indented"]),
         ],
     )
