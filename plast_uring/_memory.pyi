@@ -1,5 +1,8 @@
+from typing import Any
+
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 def mapped_file(fd: int, size: int) -> NDArray[np.uint8]: ...
+def sparse_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]: ...
 def private_memory(size: int) -> NDArray[np.uint8]: ...

@@ -46,6 +46,19 @@ def mapped_file(int fd, Py_ssize_t size):
     return np.frombuffer(map_file(fd, size), np.uint8)
 
 
+def sparse_zeros(shape, dtype):
+    """An array that takes memory only for the pages that are written. NumPy's own may take 2 MiB for each."""
+    cdef Py_ssize_t count = np.prod(shape)
+    cdef Mapping mapping = new_mapping(
+        max(1, count * np.dtype(dtype).itemsize),
+        mman.PROT_READ | mman.PROT_WRITE,
+        mman.MAP_PRIVATE | mman.MAP_ANONYMOUS | mman.MAP_NORESERVE,
+        -1,
+    )
+    mman.madvise(mapping.address, mapping.size, mman.MADV_NOHUGEPAGE)
+    return np.frombuffer(mapping, dtype, count).reshape(shape)
+
+
 def private_memory(Py_ssize_t size):
     """Page-aligned memory for the kernel to read into. Forking during an O_DIRECT read could corrupt other memory."""
     cdef Mapping mapping = new_mapping(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._gather import copy_ranges
-from ..engine import PAGE, Checks, Files
+from ..engine import PAGE, BlockRoom, Checks, Files
 from ..files import parallel
 from ..files.cache import Cache
 from ..formats import Layout, Shard, Shards
@@ -53,7 +53,7 @@ class ExtentMap:
                 for shard, first in zip(layout.shards, firsts, strict=False):
                     own = shard if verify else shard._replace(block_checksums=None)
                     sources.append(blocks_of(own, first, layout.dtype.itemsize, grid))
-            self.blocks = CachedBlocks(sources, cache)
+            self.blocks = CachedBlocks(sources, np.diff(self.starts) * self.widths, cache)
             self.blocks.require(1, "the largest block")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,7 +70,8 @@ class ExtentMap:
             sidecars, offsets, salts = files.sidecars or (files, np.empty(0, np.int64), np.empty(0, np.uint64))
             paths = [sidecars.paths[number] for number in at.tolist()]
             checks = Checks(at, paths, sidecars.sizes[at], offsets[at], salts[at], self._read_again)
-        return Files.from_columns(files.paths, known, () if self.blocks is None else self.blocks.series(), checks)
+        room = BlockRoom() if self.blocks is None else self.blocks.room()
+        return Files.from_columns(files.paths, known, room, checks)
 
     def require_room(self, lanes: int) -> None:
         """Refuse a cache that cannot keep a block for each of the lanes that this process walks side by side."""
@@ -82,7 +83,10 @@ class ExtentMap:
     def extents(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
         """Spans are rows of (first token, tokens, byte in the slot)."""
         extents = locate(spans, self.starts, self.shards.offsets, self.widths, self._runs)
-        return extents if self.blocks is None else into_blocks(extents, self.blocks.first_blocks, self.blocks.bounds)
+        if self.blocks is None:
+            return extents
+        self.blocks.cut(extents[:, 0])
+        return into_blocks(extents, self.blocks.first_blocks, self.blocks.bounds)
 
     def find(self, token: int) -> tuple[int, int, int]:
         """The number of a token's shard, its byte there, and the tokens from it to the end of its run."""

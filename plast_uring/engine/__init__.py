@@ -4,12 +4,13 @@ from ._base import Engine
 from ._descriptors import open_files_allowed
 from ._mmap import MmapEngine
 from .backend import Backend, Counters
-from .files import Checks, Files, Series
+from .files import BlockRoom, Checks, Files, Series
 from .ring import PAGE, Ring
 
 __all__ = [
     "PAGE",
     "Backend",
+    "BlockRoom",
     "Checks",
     "Counters",
     "Engine",

@@ -66,9 +66,9 @@ cdef class Descriptors:
 
     def __cinit__(self, files, bint direct, str advice):
         cdef const int64_t[:, ::1] table = files.table
-        cdef bytes names = files.names
+        cdef const unsigned char[::1] names = files.names
         self.files = files  # owns what the two pointers point to
-        self.names = names
+        self.names = <const char *>&names[0]
         self.known = <const Known *>&table[0, 0]
         self.count = table.shape[0]
         self.direct = direct

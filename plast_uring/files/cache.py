@@ -1,6 +1,6 @@
 """A folder of files that can be made again, within a limit, shared by the processes of a machine.
 
-An entry ends in the XXH3 of its content, and is made again if that is wrong. So it need not be synced to the disk.
+An entry has a checksum, and is made again if that is wrong. So it need not be synced to the disk.
 It is written as a draft, under a name that no other process uses, and then renamed. A lock for each name only spares
 others the same work. What a killed process leaves is evicted like an entry.
 
@@ -22,9 +22,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from .._checksum import BLOCK, crcs, masked
 from .._memory import mapped_file
 from ..errors import PlastError, StorageError
-from . import _ledger, lock
+from . import _ledger, crc, lock
 
 VERSION = 1
 CHECKSUM_BYTES = 8
@@ -32,7 +33,8 @@ LEDGER_BYTES = 8
 _LEDGER = "ledger"  # at least the bytes in use: it is raised before a write, and set right by each eviction
 _LOCKS = "locks"  # empty. Whoever makes an entry locks the byte that its name hashes to
 _ENTRY = re.compile(r"[0-9a-f]{32}\.[a-z]+[0-9]*((\.[0-9a-f]{32})?\.part)?")
-_PLAIN = ".whole"  # other libraries open these by name, so the checksum is an entry of its own
+_PLAIN = ".whole"  # other libraries open these by name, so their checksums, one for each block, are an entry of its own
+_COPIED = (".page", ".answer")  # these are read into memory, so what is used is what was checked
 _SLACK = 16  # an eviction frees one part in so many beyond the need, so that the folder is seldom listed
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _TRIES = 8  # for an entry whose folder is deleted, or whose disk fills, while it is written
@@ -74,12 +76,24 @@ class Cache:
         if (stored := self._map(name)) is None:
             return None
         if name.endswith(_PLAIN):
-            content, checksum = stored, self._map(_checksum_name(name))
+            content = stored
+            if verify and not self._matches(name, crcs(content), 0, len(content)):
+                return None
         else:
             content, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:]
-        if verify and (checksum is None or checksum.tobytes() != xxhash.xxh3_64_digest(content.data)):
-            return None
+            if verify and checksum.tobytes() != xxhash.xxh3_64_digest(content.data):
+                return None
         return content if accept is None or accept(content) else None
+
+    def read_part(self, name: str, size: int, start: int, stop: int) -> bytes | None:
+        """Bytes of a whole file, compared with their checksums. None if it is missing, or damaged and so removed."""
+        first, end = crc.whole_blocks(start, stop, size)
+        if (content := self._read(name, first, end)) is None:
+            return None
+        if len(content) != end - first or not self._matches(name, crcs(content), first, size):
+            self.discard(name)
+            return None
+        return content[start - first : stop - first]
 
     def fetch(
         self, name: str, make: Maker, accept: Callable[[Content], bool] | None = None, verify: bool = True
@@ -126,11 +140,26 @@ class Cache:
         failure.errno = error.errno
         return failure
 
+    def _matches(self, name: str, found: NDArray[np.uint32], start: int, size: int) -> bool:
+        """Whether these are the CRCs of a whole file's blocks from byte `start` on."""
+        at = crc.size_for(start)
+        stored = self._read(_checksum_name(name), at, at + found.nbytes)
+        return stored == masked(found, _salt(name, size), start // BLOCK).tobytes()
+
+    def _read(self, name: str, start: int, stop: int) -> bytes | None:
+        with contextlib.suppress(OSError), open(self.path(name), "rb") as file:
+            self.touch(name)
+            file.seek(start)
+            return file.read(stop - start)
+        return None
+
     def _map(self, name: str) -> Content | None:
         try:
             with open(self.path(name), "rb", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
                 self.touch(name)
+                if name.endswith(_COPIED):
+                    return np.frombuffer(file.read(), np.uint8)
                 return mapped_file(file.fileno(), size) if size else None
         except OSError as error:
             if error.errno not in lock.GONE:
@@ -145,20 +174,20 @@ class Cache:
             self._shrunk = time.monotonic() + _SHRUNK_S, min(self.limit, held * 3 // 4)
 
     def _store(self, name: str, size: int, parts: Iterable[Any]) -> Content:
-        digest, is_plain = xxhash.xxh3_64(), name.endswith(_PLAIN)
-
-        def hashed() -> Iterator[Any]:
-            for part in parts:
-                digest.update(part)
-                yield part
-            if not is_plain:
-                yield digest.digest()
-
         self.discard(name)  # not before `make` has returned: an old listing serves for work offline
-        stored = self._write(name, size if is_plain else size + CHECKSUM_BYTES, hashed())
-        if is_plain:
-            self._write(_checksum_name(name), CHECKSUM_BYTES, [digest.digest()])
-        return stored[:size]
+        if not name.endswith(_PLAIN):
+            return self._write(name, size + CHECKSUM_BYTES, _with_digest(parts))[:size]
+        blocks, found = crc.BlockCrcs(), []
+
+        def summed() -> Iterator[Any]:
+            for part in parts:
+                found.append(blocks.update(part))
+                yield part
+
+        content = self._write(name, size, summed())
+        stored = masked(np.concatenate([*found, blocks.last()]), _salt(name, size), 0)
+        self._write(_checksum_name(name), stored.nbytes, [stored.data])
+        return content
 
     def _write(self, name: str, size: int, parts: Iterable[Any]) -> Content:
         draft = f"{name}.{uuid.uuid4().hex}.part"
@@ -228,6 +257,18 @@ class Cache:
 
 class CacheError(StorageError):
     """The cache cannot take an entry."""
+
+
+def _with_digest(parts: Iterable[Any]) -> Iterator[Any]:
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
+        yield part
+    yield digest.digest()
+
+
+def _salt(name: str, size: int) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode(), size)
 
 
 def _checksum_name(name: str) -> str:

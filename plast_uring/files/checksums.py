@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._checksum import BLOCK, crcs, masked
+from .._checksum import BLOCK
 from ..errors import DataError
+from .crc import size_for, whole_blocks, wrong_blocks
 from .file import File, Status
 from .remote import Object
 from .remote.objects import PAGE_BYTES
@@ -21,43 +22,6 @@ from .remote.store import Range
 
 _MAX_HELD_BYTES = 2**16  # of a mapped file's checksums. More are mapped too
 _STEP_BYTES = 2**22
-
-
-def size_for(file_size: Any) -> Any:
-    """The bytes that a file's checksums take. For one size, or an array of them."""
-    return -(-file_size // BLOCK) * 4
-
-
-def whole_blocks(start: int, stop: int, file_size: int) -> tuple[int, int]:
-    return start - start % BLOCK, min(file_size, stop + -stop % BLOCK)
-
-
-def wrong_blocks(content: Any, start: int, stored: Any, salt: int) -> NDArray[np.intp]:
-    """`content` is whole blocks from byte `start` of a file on, and `stored` has the bytes of their checksums."""
-    return np.flatnonzero(masked(crcs(content), salt, start // BLOCK) != np.frombuffer(stored, "<u4"))
-
-
-class BlockCrcs:
-    """The CRCs of content that comes in parts of any size."""
-
-    def __init__(self) -> None:
-        self._begun = b""  # of the next block
-
-    def update(self, part: Any) -> NDArray[np.uint32]:
-        """Those of the blocks that this part completes."""
-        content = np.frombuffer(part, np.uint8)
-        missing = -len(self._begun) % BLOCK
-        begun, rest = self._begun + content[:missing].tobytes(), content[missing:]
-        if len(begun) % BLOCK:
-            self._begun = begun
-            return crcs(b"")
-        whole = len(rest) - len(rest) % BLOCK
-        self._begun = rest[whole:].tobytes()
-        return np.concatenate([crcs(begun), crcs(rest[:whole])])
-
-    def last(self) -> NDArray[np.uint32]:
-        """That of the short block at the end, if there is one."""
-        return crcs(self._begun)
 
 
 class Checksums(NamedTuple):
@@ -170,6 +134,10 @@ class CheckedMapping(NamedTuple):
     file: CheckedFile
     content: NDArray[np.uint8]
     stored: NDArray[np.uint8]
+
+    @property
+    def mappings(self) -> int:
+        return 1 + (len(self.stored) > _MAX_HELD_BYTES)
 
     def copy(self, part: NDArray[Any]) -> NDArray[Any]:
         """`part` is a contiguous view of `content`."""

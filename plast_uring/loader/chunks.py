@@ -86,12 +86,12 @@ class ChunkReader:
         self.backend = Backend(self.files, config, prefer_mmap=views)
         self.makes_views = views and self.backend.name == "mmap"
 
-    def open(self, ring: Ring, counters: Counters, *, in_order: bool, among: int = 1) -> Self:
-        """A copy with an engine, for the calling thread. It is one `among` so many."""
+    def open(self, ring: Ring, counters: Counters, *, in_order: bool) -> Self:
+        """A copy with an engine, for the calling thread."""
         own, blocks = copy.copy(self), self._extents.blocks
-        own._samples = self._samples.for_one_thread(among)
+        own._samples = self._samples.for_one_thread()
         engine = self.backend.open(ring, counters, in_order=in_order)
-        own._engine = engine if blocks is None else Feeder(engine, blocks, self._config)
+        own._engine = engine if blocks is None else Feeder(engine, self.files, blocks, self._config)
         return own
 
     def interrupt(self) -> None:

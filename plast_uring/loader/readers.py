@@ -76,20 +76,20 @@ class Readers(ReadAhead):
             reader.interrupt()
 
     def _work(self) -> None:
-        self._read(0, self._open(0, self._ring, 1))
+        self._read(0, self._open(0, self._ring))
 
     def _work_beside(self, number: int) -> None:
         try:
-            reader = self._open(number, self._ring.with_own_staging(), self._count.most)
+            reader = self._open(number, self._ring.with_own_staging())
         except PlastError:  # the others do its work
             self._count.limit(number)
         else:
             self._read(number, reader)
 
-    def _open(self, number: int, ring: Ring, among: int) -> ChunkReader:
+    def _open(self, number: int, ring: Ring) -> ChunkReader:
         with self._lock:
             self._counters.extend(Counters() for _ in range(len(self._counters), number + 1))
-        return self._chunks.open(ring, self._counters[number], in_order=self._schedule.in_order, among=among)
+        return self._chunks.open(ring, self._counters[number], in_order=self._schedule.in_order)
 
     def _read(self, number: int, reader: ChunkReader) -> None:
         self._open_readers[number] = reader

@@ -330,8 +330,8 @@ def test_without_locks_blocks_and_plans_are_right(source, config, no_flock):
 
 def feeder_for(layouts, config):
     extents = ExtentMap(layouts, Cache(config.cache_dir, config.cache_size))
-    backend = Backend(extents.files(), config, prefer_mmap=False)
-    return extents, feeder.Feeder(backend.open(Ring(1, 1), Counters(), in_order=False), extents.blocks, config)
+    backend = Backend(files := extents.files(), config, prefer_mmap=False)
+    return extents, feeder.Feeder(backend.open(Ring(1, 1), Counters(), in_order=False), files, extents.blocks, config)
 
 
 def test_closing_does_not_wait_for_blocks_that_are_not_begun(source, before_decoding, decoded):

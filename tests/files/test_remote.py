@@ -211,7 +211,7 @@ def test_a_turn_that_is_larger_than_fetch_ahead_is_still_fetched_early(site, tmp
     asked = []
     monkeypatch.setattr(Feeder, "_ask_for", lambda self, block: asked.append(block))
     places = ExtentMap([remote._source.layout], remote._source.layout.cache, [Grid(2048)])
-    feeder = Feeder(None, places.blocks, pu.Config(fetch_ahead=4096))
+    feeder = Feeder(None, None, places.blocks, pu.Config(fetch_ahead=4096))
     for turn in range(4):
         feeder.submit(places.extents(np.array([[turn * 4096, 4096, 0]])), np.zeros(8192, np.uint8))
     assert asked == [0, 1, 2, 3]

@@ -2,12 +2,15 @@
 
 import contextlib
 import errno
+import json
 import os
+import pickle
 import shutil
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+import foreign
 import numpy as np
 import pytest
 from effort import EFFORT
@@ -16,6 +19,7 @@ from helpers import SUPPORT, counting_documents, python_command, raises, write_d
 import plast_uring as pu
 from plast_uring.files import lock
 from plast_uring.files.cache import Cache, key
+from plast_uring.files.remote import objects
 
 RANK = """
     import os, sys, numpy as np, plast_uring as pu
@@ -112,3 +116,64 @@ def test_a_disk_that_holds_no_block_is_an_error(url, disk):
     disk.size, disk.code = 3000, errno.ENOSPC
     with raises(OSError, "No space", "cache_dir"):
         assert_right_epoch(url)
+
+
+def test_an_evicted_index_frees_its_disk(site, tmp_path):
+    write_documents(tmp_path / "local", counting_documents([2] * 6000), range(100, 6000, 100))
+    config = pu.Config(cache_size=24_000, backend="mmap")
+    options = {"seq_len": 50, "batch_size": 2, "shuffle": False, "output": ["position_ids"], "config": config}
+    with pu.Loader(pu.open_dataset(site.put(tmp_path / "local"), config=config), **options) as loader:
+        for batch in loader:
+            assert (batch["position_ids"] == np.arange(50) % 2).all()
+            mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if config.cache_dir in line]
+            assert sum(".whole" in line for line in mapped) <= 4  # of 60, which have 2 kB each
+
+
+def zero_a_page(pattern):
+    """In place, so that mappings see it."""
+    paths = list(Path(pu.Config().cache_dir).rglob(pattern))
+    for path in paths:
+        with open(path, "r+b") as file:
+            file.seek(path.stat().st_size // 4)
+            file.write(bytes(min(4096, path.stat().st_size // 2)))
+    assert paths
+
+
+@pytest.mark.parametrize("pattern", ["*.whole", "*.checksum", "*.scan"])
+@pytest.mark.parametrize("write", [foreign.arrow, foreign.mds, foreign.vortex])
+def test_damage_in_mid_run_to_what_another_tools_files_left_in_the_cache(site, tmp_path, monkeypatch, write, pattern):
+    monkeypatch.setattr(objects, "_TRUST_S_PER_BYTE", 1)  # as for a large file
+    (tmp_path / "local").mkdir()
+    write(tmp_path / "local", [documents := foreign.documents(300)])
+    data = pu.open_dataset(site.put(tmp_path / "local"))
+    loader = pu.Loader(data, seq_len=20, batch_size=4, shuffle=False, output=["input_ids", "position_ids"])
+    loader.batch_at(0)
+    zero_a_page(pattern)
+    for block in Path(pu.Config().cache_dir).rglob("*.block*"):
+        block.unlink()
+    with loader:
+        tokens, positions = (np.concatenate(part, None) for part in zip(*map(dict.values, loader), strict=True))
+    assert np.array_equal(tokens, foreign.joined(documents)[: len(tokens)])
+    within = np.concatenate([np.arange(len(document)) for document in documents])[: len(tokens)]
+    assert np.array_equal(positions, np.minimum(within, np.arange(len(tokens)) % 20))
+
+
+def test_the_copy_of_an_index_without_checksums_is_fetched_again_when_it_is_damaged(url, monkeypatch):
+    monkeypatch.setattr(objects, "_TRUST_S_PER_BYTE", 1)
+    with pu.Loader(url, seq_len=50, batch_size=4, shuffle=False, output=["position_ids"]) as loader:
+        expected = loader.batch_at(0)["position_ids"]
+        zero_a_page("*.whole")
+        assert all(np.array_equal(batch["position_ids"], expected) for batch in loader)
+
+
+def test_a_rank_starts_on_ten_trillion_remote_tokens_without_a_table_of_all_blocks(site, tmp_path):
+    write_documents(tmp_path / "local", [[1]])
+    manifest = json.loads((tmp_path / "local/manifest.json").read_text())
+    shards = [manifest["shards"][0] | {"name": f"shard_{n:05d}", "tokens": 5 * 10**9} for n in range(2000)]
+    manifest |= {"shards": shards, "tokens": 10**13, "documents": 2000}
+    (site.folder / "manifest.json").write_text(json.dumps(manifest))
+    site.server.index_pages = False
+    data, before = pu.open_dataset(site.url), int(Path("/proc/self/statm").read_text().split()[1])
+    with pu.Loader(data, seq_len=4096, batch_size=8, rank=7, world_size=4096) as loader:
+        assert (int(Path("/proc/self/statm").read_text().split()[1]) - before) * 4096 < 32 * 2**20
+        assert len(pickle.dumps(loader)) < 2**23

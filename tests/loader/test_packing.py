@@ -21,7 +21,7 @@ import plast_uring as pu
 from plast_uring import order
 from plast_uring.dataset import documents as documents_module
 from plast_uring.deliver.host import HostBatches
-from plast_uring.loader.samples import windows
+from plast_uring.loader.samples import indexes
 from plast_uring.order import Packer
 
 EOS = 0
@@ -276,10 +276,21 @@ def test_an_index_that_is_truncated_in_mid_run_is_an_error(tmp_path):
 
 
 def test_more_shards_than_may_be_mapped(tmp_path, monkeypatch):
-    monkeypatch.setattr(windows, "_MAX_MAPPED", 2)
+    monkeypatch.setattr(indexes, "_MAX_MAPPINGS", 4)
     data = write_documents(tmp_path / "data", counting_documents([3] * 100), range(2, 100, 2))
     for batch in load(data, output=["input_ids", "position_ids"], shuffle=True):
         assert (batch["position_ids"] == np.minimum((batch["input_ids"] - 1) % 3, np.arange(8))).all()
+
+
+def test_the_limit_on_mapped_indexes_counts_all_loaders(tmp_path, monkeypatch):
+    monkeypatch.setattr(indexes, "_MAX_MAPPINGS", 64)
+    monkeypatch.setattr(indexes, "_held", {})
+    data = write_documents(tmp_path / "data", counting_documents([8] * 200), range(1, 200))
+    loaders = [load(data, output=["position_ids"], shuffle=True) for _ in range(4)]
+    for loader in loaders:
+        assert all((batch["position_ids"] == np.arange(8)).all() for batch in loader)
+    with open("/proc/self/maps") as maps:
+        assert 0 < sum(str(tmp_path) in line and ".idx" in line for line in maps) <= 64
 
 
 def test_a_state_from_other_documents_is_refused(tmp_path):

@@ -137,7 +137,7 @@ def test_an_index_that_lies_under_right_checksums(tmp_path, capsys, format):
     about = scan_file.parse(content)
     for _ in range(150):
         results = [
-            scan_file.Scan(dict(e), {name: scan_file.array(content, e, name, True).copy() for name in e["arrays"]})
+            scan_file.Scan(dict(e), {name: scan_file.array(content, e, name, True) for name in e["arrays"]})
             for e in about["files"]
         ]
         facts, arrays = rng.choice(results)

@@ -1,8 +1,9 @@
 """The blocks of many shards, numbered through, as entries of the cache.
 
-An entry has a block's bytes and then their checksums (see files/checksums.py), so each read of it can be checked.
+An entry has a block's bytes and then their checksums (see files/crc.py), so each read of it can be checked.
 """
 
+import os
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,10 +15,11 @@ from numpy.typing import NDArray
 
 from ..._checksum import masked
 from ..._gather import copy_ranges
-from ...engine import Series
+from ..._memory import sparse_zeros
+from ...engine import BlockRoom, Series
 from ...errors import ArgumentError
-from ...files import checksums
-from ...files.cache import CHECKSUM_BYTES, LEDGER_BYTES, Cache, CacheError
+from ...files import crc
+from ...files.cache import CHECKSUM_BYTES, LEDGER_BYTES, Cache, CacheError, key
 from ...formats.layout import Blocks
 from .ranges import Decoded, Ranges
 
@@ -25,35 +27,59 @@ _FRESH_S = 2.0  # for so long a block counts as still there. If it is not, readi
 
 
 class CachedBlocks:
-    def __init__(self, sources: Sequence[Blocks | None], cache: Cache) -> None:
+    """A remote dataset may have millions of blocks, of which a rank reads few. So a shard is cut only once it is used.
+
+    Until then it has more numbers set aside than it needs. Those left over stand for empty blocks at its end.
+    """
+
+    def __init__(self, sources: Sequence[Blocks | None], shard_bytes: NDArray[np.int64], cache: Cache) -> None:
         self.cache = cache
         self._sources = sources
-        starts = [np.zeros(1, np.int64) if source is None else source.starts for source in sources]
-        self.first_blocks = np.cumsum([0, *(len(own) - 1 for own in starts)], dtype=np.int64)
-        self.bounds = np.concatenate([np.stack([own[:-1], own[1:]]) for own in starts], 1)
-        for source, first, end in zip(sources, self.first_blocks, self.first_blocks[1:], strict=False):
-            if isinstance(source, Ranges):
-                self.bounds[1, first:end] = source.ends
+        counts = np.array([_most_blocks(source) for source in sources], np.int64)
+        self._shard_bytes = np.where(counts, shard_bytes, 0)
+        self._is_cut = counts == 0
+        self.first_blocks = np.append(0, np.cumsum(counts))
         self.any_fetched = any(isinstance(source, Ranges) for source in sources)
         self.any_remote = any(isinstance(source, Ranges | Decoded) for source in sources)
-        lengths = self.bounds[1] - self.bounds[0]
-        self.sizes: NDArray[np.int64] = lengths + checksums.size_for(lengths) + CHECKSUM_BYTES  # of the entries
-        self._seen_at = np.zeros(len(self.sizes))  # when each was last found in the cache; 0 until it is checked
+        total = int(self.first_blocks[-1])
+        self.bounds: NDArray[np.int64] = sparse_zeros((2, total), np.int64)  # of each block in its shard
+        self.sizes: NDArray[np.int64] = sparse_zeros(total, np.int64)  # of the entries
+        self._seen_at = sparse_zeros(total, float)  # when each was last found in the cache; 0 until it is checked
+        self.cut(np.flatnonzero([not isinstance(source, Ranges) for source in sources]))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CachedBlocks, (self._sources, self.cache)
+        return CachedBlocks, (self._sources, self._shard_bytes, self.cache)
 
-    def series(self) -> Iterator[Series]:
-        """The files, as an engine wants them."""
-        for source, first, end in zip(self._sources, self.first_blocks, self.first_blocks[1:], strict=False):
-            if source is not None:
-                lengths = self.bounds[1, first:end] - self.bounds[0, first:end]
-                salts = _salt(source, np.arange(end - first, dtype=np.uint64))
-                yield Series(self.cache.path(_stem(source)), self.sizes[first:end], lengths, salts)
+    def cut(self, shards: NDArray[np.int64]) -> None:
+        """Fill in `bounds` and `sizes` for these shards. Threads that do so at once write the same values."""
+        for shard in np.unique(shards[~self._is_cut[shards]]).tolist():
+            source, (first, end) = self._sources[shard], self.first_blocks[shard : shard + 2].tolist()
+            assert source is not None
+            starts, ends = source.starts[:-1], source.ends if isinstance(source, Ranges) else source.starts[1:]
+            used, lengths = first + len(starts), ends - starts
+            assert used <= end
+            self.bounds[:, first:used], self.bounds[:, used:end] = (starts, ends), source.starts[-1]
+            self.sizes[first:used] = lengths + crc.size_for(lengths) + CHECKSUM_BYTES
+            self._is_cut[shard] = True
+
+    def room(self) -> BlockRoom:
+        """For an engine's files."""
+        stem_bytes = len(os.fsencode(self.cache.path(_stem(key()))))
+        return BlockRoom(len(self.sizes), len(self._sources), stem_bytes, int(self._shard_bytes.sum()))
+
+    def series(self, blocks: NDArray[np.int64]) -> Iterator[Series]:
+        """These blocks, which are in rising order, as an engine wants them described."""
+        shards, firsts = np.unique(np.searchsorted(self.first_blocks, blocks, "right") - 1, return_index=True)
+        for shard, own in zip(shards.tolist(), np.split(blocks, firsts[1:]), strict=False):
+            source, places = self._source(int(own[0]))[0], own - self.first_blocks[shard]
+            stem, lengths = self.cache.path(_stem(source.key)), self.bounds[1, own] - self.bounds[0, own]
+            yield Series(shard, stem, own, places, self.sizes[own], lengths, _salt(source, places.astype(np.uint64)))
 
     def require(self, count: int, reason: str) -> None:
-        """Refuse a limit under which any `count` blocks might not fit at once."""
-        minimum = int(np.sort(self.sizes)[-count:].sum()) + LEDGER_BYTES
+        """Refuse a limit under which any `count` blocks might not fit at once. The largest shards stand for all."""
+        self.cut(np.argsort(-self._shard_bytes, kind="stable")[:count])
+        known = [self.sizes[slice(*self.first_blocks[shard : shard + 2])] for shard in np.flatnonzero(self._is_cut)]
+        minimum = int(np.sort(np.concatenate(known))[-count:].sum()) + LEDGER_BYTES
         if self.cache.limit < minimum:
             raise ArgumentError(
                 f"cache_size is {self.cache.limit} bytes, too small for {reason}. "
@@ -67,7 +93,7 @@ class CachedBlocks:
     def ensure(self, block: int, cancelled: threading.Event) -> None:
         now = time.monotonic()
         source, number = self._source(block)
-        if self._seen_at[block] and self.cache.touch(f"{_stem(source)}{number}"):
+        if self._seen_at[block] and self.cache.touch(f"{_stem(source.key)}{number}"):
             self._seen_at[block] = now
         else:
             self.fetch(block, cancelled)
@@ -75,16 +101,16 @@ class CachedBlocks:
     def copy(self, block: int, extents: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
         """Carry out extents of one block. If its entry does not match its checksums, it is made again."""
         source, number = self._source(block)
-        name, length = f"{_stem(source)}{number}", int(self.bounds[1, block] - self.bounds[0, block])
+        name, length = f"{_stem(source.key)}{number}", int(self.bounds[1, block] - self.bounds[0, block])
         _, offsets, lengths, places = extents.T
-        start, stop = checksums.whole_blocks(int(offsets.min()), int((offsets + lengths).max()), length)
+        start, stop = crc.whole_blocks(int(offsets.min()), int((offsets + lengths).max()), length)
         for _ in range(2):
             entry = self.fetch(block)
             content, stored = (
                 entry[start:stop].copy(),
-                entry[length:][checksums.size_for(start) : checksums.size_for(stop)],
+                entry[length:][crc.size_for(start) : crc.size_for(stop)],
             )
-            if not len(checksums.wrong_blocks(content, start, stored, _salt(source, number))):
+            if not len(crc.wrong_blocks(content, start, stored, _salt(source, number))):
                 copy_ranges(content, offsets - start, lengths, out, places)
                 return
             self.cache.discard(name)
@@ -99,7 +125,7 @@ class CachedBlocks:
         size = int(self.sizes[block]) - CHECKSUM_BYTES
 
         def with_checksums(parts: Iterable[NDArray[Any]]) -> Iterator[Any]:
-            blocks, crcs = checksums.BlockCrcs(), []
+            blocks, crcs = crc.BlockCrcs(), []
             for part in parts:
                 if cancelled is not None and cancelled.is_set():
                     raise CancelledError
@@ -108,7 +134,7 @@ class CachedBlocks:
             yield masked(np.concatenate([*crcs, blocks.last()]), _salt(source, number), 0).data
 
         content = self.cache.fetch(
-            f"{_stem(source)}{number}",
+            f"{_stem(source.key)}{number}",
             make=lambda: (size, with_checksums(source.make(number))),
             accept=lambda found: len(found) == size,
             verify=not self._seen_at[block],
@@ -123,8 +149,14 @@ class CachedBlocks:
         return source, block - int(self.first_blocks[shard])
 
 
-def _stem(source: Blocks) -> str:
-    return f"{source.key}.block"
+def _most_blocks(source: Blocks | None) -> int:
+    if isinstance(source, Ranges):
+        return source.most_blocks
+    return 0 if source is None else len(source.starts) - 1
+
+
+def _stem(source_key: str) -> str:
+    return f"{source_key}.block"
 
 
 def _salt(source: Blocks, number: Any) -> Any:

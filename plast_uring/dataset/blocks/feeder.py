@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...config import Config
-from ...engine import Engine
+from ...engine import Engine, Files
 from ...errors import StorageError
 from ...files.remote import retrying
 from .cached import CachedBlocks
@@ -34,8 +34,9 @@ class _Round:
 class Feeder:
     """Stands before one engine, and takes the same calls. Only the engine's thread writes to slots."""
 
-    def __init__(self, engine: Engine, blocks: CachedBlocks, config: Config) -> None:
+    def __init__(self, engine: Engine, files: Files, blocks: CachedBlocks, config: Config) -> None:
         self._engine = engine
+        self._files = files
         self._blocks = blocks
         self._first_file = len(blocks.first_blocks) - 1
         self._rounds: collections.deque[_Round] = collections.deque()
@@ -125,6 +126,8 @@ class Feeder:
 
     def _read(self, current: _Round) -> bool:
         engine = self._engine
+        for series in self._blocks.series(self._files.undescribed(current.blocks)):
+            self._files.describe(series)
         try:
             engine.submit(current.extents, current.slot)
             return engine.wait()

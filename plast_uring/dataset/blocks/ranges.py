@@ -1,5 +1,7 @@
 """A remote shard that needs no decoding, as blocks that are ranges of its bytes."""
 
+import contextlib
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,8 +9,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ...errors import DataError, MissingError
 from ...files.cache import key
-from ...files.checksums import CheckedFile, size_for
+from ...files.checksums import CheckedFile
+from ...files.crc import size_for
 from ...files.remote import Object
 from ...files.remote.store import Range
 from ...formats.layout import Blocks, Shard
@@ -41,6 +45,12 @@ class Grid(NamedTuple):
         )
         return np.unique(cuts[(start <= cuts) & (cuts < stop)])
 
+    def most_cuts(self, start: int, stop: int) -> int:
+        regular = (stop - start) // (self.tokens // self.parts) + 1
+        if (part := self.part) is None:
+            return regular
+        return 2 * (regular + int(part.outer.searchsorted(stop) - part.outer.searchsorted(start)) + 1)
+
     def _regular(self, start: int, stop: int) -> NDArray[np.int64]:
         step = self.tokens // self.parts
 
@@ -53,45 +63,71 @@ class Grid(NamedTuple):
 
 
 class Ranges:
+    """Only `most_blocks` is worked out before the shard is used."""
+
     def __init__(self, shard: Shard, first_token: int, width: int, grid: Grid) -> None:
-        assert isinstance(shard.status, Object)
-        self._file = shard.status
+        self._shard = shard
+        self._first_token = first_token
+        self._width = width
+        self._grid = grid
+        self.most_blocks = grid.most_cuts(first_token, first_token + shard.tokens) + 2
+
+    @property
+    def starts(self) -> NDArray[np.int64]:
+        return self._bounds[0]
+
+    @property
+    def ends(self) -> NDArray[np.int64]:
+        return self._bounds[1]
+
+    @functools.cached_property
+    def key(self) -> str:
+        file = self._shard.file
+        assert isinstance(file.status, Object)
+        plain = key(file.status.key, xxhash.xxh3_128_hexdigest(self.starts.tobytes() + self.ends.tobytes()))
+        # A block that was fetched unchecked must not be taken for one that was compared with its checksums.
+        return key(plain, file.checksums.salt) if isinstance(file, CheckedFile) else plain
+
+    def make(self, block: int) -> Iterable[NDArray[Any]]:
+        wanted, file = Range(int(self.starts[block]), int(self.ends[block]), _PART_BYTES), self._shard.file
+        if isinstance(file, CheckedFile):
+            page_bytes = _BLOCKS_PER_PAGE * int(size_for(self._grid.tokens // self._grid.parts * self._width))
+            return file.parts(wanted, min(max(1 << (page_bytes.bit_length() - 1), _PAGE_BYTES[0]), _PAGE_BYTES[1]))
+        assert isinstance(file.status, Object)
+        return (np.frombuffer(part, np.uint8) for part in file.status.parts(wanted))
+
+    @functools.cached_property
+    def _bounds(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        shard, first_token, width, grid = self._shard, self._first_token, self._width, self._grid
         cuts = grid.cuts(first_token, first_token + shard.tokens) - first_token
         lead = grid.overlap if first_token and 0 in cuts[:1] else 0  # all that the shard before needs of this one
         cuts = np.unique(np.concatenate([[0, min(lead, shard.tokens - 1)], cuts]))
         lasts = np.minimum(np.append(cuts[1:] + grid.overlap, shard.tokens), shard.tokens) - 1
-        self.ends = _bytes_of(shard, lasts, width) + width
-        self.starts = np.append(_bytes_of(shard, cuts, width), self.ends[-1])
-        self.ends = np.maximum(self.ends, self.starts[1:])
-        self.key = key(self._file.key, xxhash.xxh3_128_hexdigest(self.starts.tobytes() + self.ends.tobytes()))
-        self._checked = file if isinstance(file := shard.file, CheckedFile) else None
-        if self._checked:  # so a block that was fetched unchecked is not taken for one of these
-            self.key = key(self.key, self._checked.checksums.salt)
-            wanted = _BLOCKS_PER_PAGE * int(size_for(grid.tokens // grid.parts * width))
-            self._page_bytes = int(np.clip(1 << (wanted.bit_length() - 1), *_PAGE_BYTES))
-
-    def make(self, block: int) -> Iterable[NDArray[Any]]:
-        wanted = Range(int(self.starts[block]), int(self.ends[block]), _PART_BYTES)
-        if self._checked:
-            return self._checked.parts(wanted, self._page_bytes)
-        return (np.frombuffer(part, np.uint8) for part in self._file.parts(wanted))
+        ends = _bytes_of(shard, lasts, width) + width
+        starts = np.append(_bytes_of(shard, cuts, width), ends[-1])
+        return starts, np.maximum(ends, starts[1:])
 
 
 class Decoded:
     """Blocks that are decoded from a remote file. They ask for room only afterwards, as the file may need some too."""
 
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, blocks: Blocks, file: Object) -> None:
         self._blocks = blocks
+        self._file = file
         self.key, self.starts = blocks.key, blocks.starts
 
     def make(self, block: int) -> Iterable[NDArray[Any]]:
+        """A block is compared with its scan. If that fails, the fault may lie in the cache's copy of the file."""
+        with contextlib.suppress(DataError, MissingError):
+            return list(self._blocks.make(block))
+        self._file.forget(0, self._file.st_size)
         return list(self._blocks.make(block))
 
 
 def blocks_of(shard: Shard, first_token: int, width: int, grid: Grid) -> Blocks | None:
-    if not shard.is_remote or not shard.tokens:
+    if not isinstance(shard.status, Object) or not shard.tokens:
         return shard.blocks
-    return Ranges(shard, first_token, width, grid) if shard.blocks is None else Decoded(shard.blocks)
+    return Ranges(shard, first_token, width, grid) if shard.blocks is None else Decoded(shard.blocks, shard.status)
 
 
 def _bytes_of(shard: Shard, tokens: NDArray[np.int64], width: int) -> NDArray[np.int64]:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 PAGE_BYTES = 2**16
 _CHUNKS_AHEAD = 8
+_TRUST_S_PER_BYTE = 1e-7  # a second for 10 MB, which is some thousand times what checking takes
 _RANGE_TRIES = 3  # a CDN may ignore one range, and heed the next
 
 
@@ -38,7 +40,10 @@ class Object:
         self.entry = entry
         self._witness = witness
         self._seen = None if witness else entry
-        self._whole_is_checked = False  # it may be large, so its checksum is compared once
+        self._trusted_until = 0.0  # its copy in the cache, on the monotonic clock
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_trusted_until": 0.0}
 
     @property
     def st_size(self) -> int:
@@ -68,15 +73,15 @@ class Object:
         start, stop = wanted[:2]
         if start >= stop:
             return []
-        with contextlib.suppress(OSError):
-            if (whole := self.tree.cache.find(self._whole, self._has_size, not self._whole_is_checked)) is not None:
-                self._whole_is_checked = True
-                return [whole[start:stop].tobytes()]
+        if (part := self._from_whole(start, stop)) is not None:
+            return [part]
         with contextlib.suppress(RangeIgnored):
             parts = self._requested(wanted)
             return itertools.chain([next(parts)], parts)
         if self.st_size <= self.tree.cache.limit // 2:
-            return [self.mapped()[start:stop].data]
+            self.mapped()
+            if (part := self._from_whole(start, stop)) is not None:
+                return [part]
         return self._requested(wanted._replace(skip=True))
 
     def read(self, start: int, stop: int) -> bytes:
@@ -93,13 +98,13 @@ class Object:
 
         def make() -> tuple[int, list[Any]]:
             fetched.append(self.fetch(first, end))
-            return end - first, fetched
+            return end - first, fetched[-1:]
 
         try:
             content = self.tree.cache.fetch(name, make)
         except CacheError:  # text can be read with no cache
-            content = fetched[0] if fetched else self.fetch(first, end)
-        return bytes(content[start - first : stop - first])
+            content = fetched[-1] if fetched else self.fetch(first, end)
+        return bytes((fetched[-1] if fetched else content)[start - first : stop - first])
 
     def forget(self, start: int, stop: int) -> None:
         """Remove what `read`, `kept` or `mapped` may have left of these bytes in the cache."""
@@ -108,15 +113,22 @@ class Object:
             self.tree.cache.discard(self._entry_for(*span)[0])
 
     def mapped(self) -> NDArray[np.uint8]:
-        """All of a file that is not empty, by way of the cache."""
-        verify = not self._whole_is_checked
+        """All of a file that is not empty, by way of the cache.
+
+        All of it is checked, unless that was done so recently that a large file would be checked all the time.
+        """
+        verify = time.monotonic() >= self._trusted_until
         whole = self.tree.cache.fetch(self._whole, lambda: (self.st_size, self._all()), self._has_size, verify)
-        self._whole_is_checked = True
+        if verify:
+            self._trusted_until = time.monotonic() + self.st_size * _TRUST_S_PER_BYTE
         return whole
 
     def local_path(self) -> str:
         self.mapped()
         return self.tree.cache.path(self._whole)
+
+    def _from_whole(self, start: int, stop: int) -> bytes | None:
+        return self.tree.cache.read_part(self._whole, self.st_size, start, stop)
 
     def _pages_around(self, start: int, stop: int) -> tuple[int, int]:
         return start - start % PAGE_BYTES, min(self.st_size, stop + -stop % PAGE_BYTES)

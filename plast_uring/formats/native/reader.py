@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ArgumentError, DataError, MissingError
-from ...files import Folder, checksums, file_list, finder
+from ...files import Folder, file_list, finder
+from ...files.crc import size_for
 from ...files.file_list import FileList, Sidecars
 from ...files.publish import WORK_FOLDER
 from ..layout import Layout, Request, Shards
@@ -67,7 +68,7 @@ def shard_files(
     has_sidecar = np.array([digest is not None for digest in columns.crc_xxh3])
     if not verify or not has_sidecar.any():
         return files
-    sections = {kind: checksums.size_for(sizes[kind]) for kind in manifest.CHECKED_FILES if kind in sizes}
+    sections = {kind: size_for(sizes[kind]) for kind in manifest.CHECKED_FILES if kind in sizes}
     sidecars = _sidecars(folder, columns.names, has_sidecar, np.sum(list(sections.values()), axis=0))
     offsets = np.zeros(len(has_sidecar), np.int64)
     for kind, section in sections.items():

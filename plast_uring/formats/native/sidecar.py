@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 
 from ..._checksum import masked
-from ...files.checksums import BlockCrcs
+from ...files.crc import BlockCrcs
 
 _HELD_BYTES = 2**22  # of CRCs. More wait on disk, as a shard may hold a whole corpus
 

@@ -20,6 +20,7 @@ from ..layout import Boundaries
 from . import scan_file
 from .scan_file import Scan
 
+_MAX_COPIED_BYTES = 64 * 2**20  # the tables of a scan up to this size are copied, so later damage cannot reach them
 _QUIET_S = 2.0  # a scan that takes longer shows its progress on a terminal
 
 
@@ -56,7 +57,7 @@ class Scans:
         self._arguments = (files, settings, scanners, store, from_index)
         self.files = files
         self._results: StoredScans | None = None
-        self._verified: set[tuple[int, str]] = set()
+        self._tables: dict[tuple[int, str], NDArray[np.int64]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scans, self._arguments
@@ -72,22 +73,23 @@ class Scans:
         return self.results.entries[number]
 
     def array(self, number: int, name: str, is_sound: Callable[[NDArray[np.int64]], Any]) -> NDArray[np.int64]:
-        """A table from the mapping. It is checked at its first use, so that opening does not read all tables."""
-        for last_try in (False, True):
-            results, first_use = self.results, (number, name) not in self._verified
+        """A table is checked at its first use, so that opening does not read them all."""
+        is_last_try = False
+        while (number, name) not in self._tables:
+            results = self.results
             try:
-                found = scan_file.array(results.content, results.entries[number], name, first_use)
-                if first_use and not is_sound(found):
+                copy = len(results.content) <= _MAX_COPIED_BYTES
+                found = scan_file.array(results.content, results.entries[number], name, copy)
+                if not is_sound(found):
                     raise ValueError(f"a table does not fit {self.files[number].path}")
-                break
+                self._tables.setdefault((number, name), found)
             except (ValueError, LookupError, TypeError) as error:
-                if results.is_index or last_try:
+                if results.is_index or is_last_try:
                     raise _damaged_index(results.path, error) from None
                 with contextlib.suppress(OSError):
                     os.unlink(results.path)
-                self._results = None
-        self._verified.add((number, name))
-        return found
+                self._results, is_last_try = None, True
+        return self._tables[number, name]
 
     def _from_cache(self) -> StoredScans:
         files, settings, scanners, store, _ = self._arguments

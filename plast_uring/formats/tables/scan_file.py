@@ -62,11 +62,12 @@ def parse(content: NDArray[np.uint8]) -> dict[str, Any]:
     return parsed
 
 
-def array(content: NDArray[np.uint8], entry: dict[str, Any], name: str, verify: bool) -> NDArray[np.int64]:
+def array(content: NDArray[np.uint8], entry: dict[str, Any], name: str, copy: bool) -> NDArray[np.int64]:
     offset, count, checksum = entry["arrays"][name]
     if not 0 <= offset <= offset + 8 * count <= len(content):
         raise ValueError("a table lies outside it")
     found = np.frombuffer(content, "<i8", count, offset)
-    if verify and xxhash.xxh3_64_hexdigest(found.data) != checksum:
+    found = found.copy() if copy else found
+    if xxhash.xxh3_64_hexdigest(found.data) != checksum:
         raise ValueError("a table's checksum is wrong")
     return found

@@ -39,8 +39,8 @@ class Samples:
         else:
             self.first_tokens = shifts + [source.tokens.outer[0] for source in sources]
 
-    def for_one_thread(self, among: int = 1) -> Self:
-        """A copy that may map files, and shares the limit `among` so many. The original maps none, so it pickles."""
+    def for_one_thread(self) -> Self:
+        """A copy that may map files. The original maps none, so it pickles."""
         raise NotImplementedError
 
     def place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:

@@ -20,7 +20,7 @@ class Packed(Samples):
         self.counts = [plan.rows for plan in self._plans]
         self.plans = [plan.digest for plan in self._plans]
 
-    def for_one_thread(self, among: int = 1) -> Self:
+    def for_one_thread(self) -> Self:
         return self
 
     def _place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:

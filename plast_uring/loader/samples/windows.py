@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,16 +10,13 @@ from numpy.typing import NDArray
 from ... import order
 from ...dataset import Source, documents
 from ...deliver import Output, Rows, Segments
-from ...formats import Boundaries, Shards
+from ...formats import Shards
 from .base import Placement, Samples
-
-_MAX_MAPPED = 16384  # of the 65,530 mappings that Linux allows a process
+from .indexes import MappedIndexes
 
 
 class Windows(Samples):
-    _tables: NDArray[np.int64]  # rows of `Table` in order/_windows.pyx
-    _mapped: dict[int, Boundaries]
-    _max_mapped: int
+    _indexes: MappedIndexes
 
     def __init__(self, sources: Sequence[Source], output: Output, short_rows: bool, verify: bool) -> None:
         super().__init__(sources, output)
@@ -36,11 +33,10 @@ class Windows(Samples):
             self._starts = self._shards.starts
             self._separators = np.array([documents.separator(source) for source in sources], np.int64)
 
-    def for_one_thread(self, among: int = 1) -> Self:
+    def for_one_thread(self) -> Self:
         own = copy.copy(self)
         if self._needs_documents:
-            own._tables, own._mapped = np.zeros((len(self._shards), 8), np.int64), {}
-            own._max_mapped = _MAX_MAPPED // among
+            own._indexes = MappedIndexes(self.sources, self._shards, self._verify)
         return own
 
     def _place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
@@ -50,32 +46,28 @@ class Windows(Samples):
     def segments(self, rows: Rows) -> Segments | None:
         if not self._needs_documents:
             return self._whole_rows(rows) if self.keeps_short_rows or rows.sample_ids[-1, -1] < 0 else None
-        spans = self.place(rows.source_ids, rows.sample_ids).spans
-        job = (rows.source_ids, spans, self._output.row_bytes, self._separators, self._starts, self._tables)
-        if len(self._mapped) > self._max_mapped:
-            self._tables[...] = 0
-            self._mapped.clear()
-        for shard in order.unmapped(*job):
-            self._map(shard)
-        found = order.segments(rows.tokens, *job, self._output.seq_len)
-        mapped_again = set()
-        while isinstance(found, int):
-            if found in mapped_again or (mapping := self._mapped[found].mapping) is None:
-                raise documents.damaged(self._mapped[found])
-            mapping.file.check_afresh()
-            self._map(found)
-            mapped_again.add(found)
-            found = order.segments(rows.tokens, *job, self._output.seq_len)
-        return Segments(*found)
+        return self._cut(rows.tokens, rows.source_ids, rows.sample_ids)
 
-    def _map(self, shard: int) -> None:
-        self._mapped[shard] = table = documents.boundaries(self._shards[shard])
-        lengths = 0 if table.lengths is None else table.lengths.ctypes.data
-        self._tables[shard, :4] = table.places.ctypes.data, lengths, len(table.places), table.unit
-        if table.mapping is not None and self._verify:
-            file, content, stored = table.mapping
-            checks = content.ctypes.data, len(content), stored.ctypes.data, file.checksums.salt
-            self._tables[shard, 4:] = np.array(checks, np.uint64).view(np.int64)
+    def _cut(self, tokens: NDArray[Any], source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Segments:
+        """Steps that need too many indexes at once are taken in halves."""
+        indexes, spans = self._indexes, self.place(source_ids, sample_ids).spans
+        job = (source_ids, spans, self._output.row_bytes, self._separators, self._starts, indexes.tables)
+        if not indexes.has_room_for(missing := order.unmapped(*job)):
+            indexes.drop_all()
+            if not indexes.has_room_for(missing := order.unmapped(*job)) and (half := len(tokens) // 2):
+                one, two = (self._cut(tokens[s], source_ids[s], sample_ids[s]) for s in (np.s_[:half], np.s_[half:]))
+                first = np.append(one.first, one.first[-1] + two.first[1:])
+                return Segments(first, np.append(one.ends, two.ends), np.append(one.runs_on, two.runs_on))
+        try:
+            for shard in missing:
+                indexes.map(shard)
+            mended = set()
+            while isinstance(found := order.segments(tokens, *job, self._output.seq_len), int):
+                indexes.mend(found, is_last_try=found in mended)
+                mended.add(found)
+        finally:
+            indexes.drop_fetched()
+        return Segments(*found)
 
     def _whole_rows(self, rows: Rows) -> Segments | None:
         """One for each row that is no filler. None if all rows are full."""
