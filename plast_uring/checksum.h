@@ -67,19 +67,25 @@ static inline uint32_t crc_of(const char *data, size_t length)
     return ~(uint32_t)crc;
 }
 
-/* The last block may be short. Four go side by side, since each step has to wait for the one before it. */
+/* Takes a word of each of four consecutive blocks. Alone, each step would wait for the one before it. */
+static inline void crc_four(uint64_t crcs[4], const char *at)
+{
+    CRC_STEP(crcs[0], word_at(at));
+    CRC_STEP(crcs[1], word_at(at + CHECKED_BLOCK));
+    CRC_STEP(crcs[2], word_at(at + 2 * CHECKED_BLOCK));
+    CRC_STEP(crcs[3], word_at(at + 3 * CHECKED_BLOCK));
+}
+
+/* The last block may be short. */
 static inline void crc_blocks(const char *data, size_t length, uint32_t *out)
 {
     size_t done = 0;
-    for (; crc_in_hardware && done + 4 * CHECKED_BLOCK <= length; done += 4 * CHECKED_BLOCK, out += 4) {
-        uint64_t a = UINT32_MAX, b = a, c = a, d = a;
-        for (const char *at = data + done; at < data + done + CHECKED_BLOCK; at += 8) {
-            CRC_STEP(a, word_at(at));
-            CRC_STEP(b, word_at(at + CHECKED_BLOCK));
-            CRC_STEP(c, word_at(at + 2 * CHECKED_BLOCK));
-            CRC_STEP(d, word_at(at + 3 * CHECKED_BLOCK));
-        }
-        out[0] = ~(uint32_t)a, out[1] = ~(uint32_t)b, out[2] = ~(uint32_t)c, out[3] = ~(uint32_t)d;
+    for (; crc_in_hardware && done + 4 * CHECKED_BLOCK <= length; done += 4 * CHECKED_BLOCK) {
+        uint64_t crcs[4] = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX};
+        for (size_t at = done; at < done + CHECKED_BLOCK; at += 8)
+            crc_four(crcs, data + at);
+        for (int block = 0; block < 4; block++)
+            *out++ = ~(uint32_t)crcs[block];
     }
     for (; done < length; done += CHECKED_BLOCK)
         *out++ = crc_of(data + done, length - done < CHECKED_BLOCK ? length - done : CHECKED_BLOCK);

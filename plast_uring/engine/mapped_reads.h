@@ -20,49 +20,63 @@ struct mapped_copy {
     size_t after;
 };
 
-/* The CRCs are of the copy, as the file may change at any time. Only the rest of its first and last block is not. */
-static inline void take_crcs(const struct mapped_copy *copy)
+/* Both ends of a row are far from the CPU, and its prefetcher stops at every page. So each line that is copied asks
+ * for the same line of the next row: that takes a third off the time of memcpy. */
+static inline void copy_line(const struct mapped_copy *copy, size_t at)
+{
+    __builtin_prefetch(copy->next_source + at, 0, 2);
+    __builtin_prefetch(copy->next_target + at, 1, 2);
+    memcpy(copy->target + at, copy->source + at, CACHE_LINE);
+}
+
+/* As `crc_blocks`, but between the lines of a copy, so that the CRCs are taken while the CPU waits for memory. */
+static inline void copy_four_blocks(const struct mapped_copy *copy, size_t first, uint32_t *out)
+{
+    uint64_t crcs[4] = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX};
+    for (size_t line = first; line < first + CHECKED_BLOCK; line += CACHE_LINE) {
+        for (int block = 0; block < 4; block++)
+            copy_line(copy, line + block * CHECKED_BLOCK);
+        for (size_t at = line; at < line + CACHE_LINE; at += 8)
+            crc_four(crcs, copy->target + at);
+    }
+    for (int block = 0; block < 4; block++)
+        out[block] = ~(uint32_t)crcs[block];
+}
+
+/* The CRCs are of the copy, and not of the file, which may change at any time. */
+static inline void copy_with_crcs(const struct mapped_copy *copy)
 {
     const ptrdiff_t length = copy->length, end = length + copy->after;
     uint32_t *out = copy->crcs;
-    for (ptrdiff_t at = -(ptrdiff_t)copy->before; at < end;) {
-        ptrdiff_t size = at < 0 ? 0 : (length - at) / CHECKED_BLOCK * CHECKED_BLOCK;
-        if (size) {
-            crc_blocks(copy->target + at, size, out);
-            out += size / CHECKED_BLOCK;
-        } else {
-            char block[CHECKED_BLOCK];
-            size = end - at < CHECKED_BLOCK ? end - at : CHECKED_BLOCK;
-            const ptrdiff_t first = at < 0 ? 0 : at, last = at + size < length ? at + size : length;
-            memcpy(block, copy->source + at, size);
-            memcpy(block + (first - at), copy->target + first, last - first);
-            *out++ = crc_of(block, size);
+    for (ptrdiff_t at = -(ptrdiff_t)copy->before; at < end; at += CHECKED_BLOCK, out++) {
+        if (crc_in_hardware && at >= 0 && at + 4 * CHECKED_BLOCK <= length) {
+            copy_four_blocks(copy, at, out);
+            at += 3 * CHECKED_BLOCK, out += 3;
+            continue;
         }
-        at += size;
+        char block[CHECKED_BLOCK]; /* the copy may want only a part of it */
+        const ptrdiff_t size = end - at < CHECKED_BLOCK ? end - at : CHECKED_BLOCK;
+        const ptrdiff_t first = at < 0 ? 0 : at, last = at + size < length ? at + size : length;
+        for (ptrdiff_t line = 0; line < size; line += CACHE_LINE)
+            __builtin_prefetch(copy->next_source + at + line, 0, 2);
+        memcpy(block, copy->source + at, size);
+        memcpy(copy->target + first, block + (first - at), last - first);
+        *out = crc_of(block, size);
     }
 }
 
-/* Both ends of a row are far from the CPU, and its prefetcher stops at every page. So each line that is copied asks
- * for the same line of the next row: that takes a third off the time of memcpy. */
 static void run_mapped_copy(void *argument)
 {
     const struct mapped_copy copy = *(struct mapped_copy *)argument;
     size_t done = 0;
-    for (; copy.length <= SHORT_COPY && done + CACHE_LINE <= copy.length; done += CACHE_LINE) {
-        __builtin_prefetch(copy.next_source + done, 0, 2);
-        __builtin_prefetch(copy.next_target + done, 1, 2);
-        memcpy(copy.target + done, copy.source + done, CACHE_LINE);
+    if (copy.crcs) {
+        copy_with_crcs(&copy);
+        return;
     }
+    for (; copy.length <= SHORT_COPY && done + CACHE_LINE <= copy.length; done += CACHE_LINE)
+        copy_line(&copy, done);
     __builtin_prefetch(copy.next_source + done, 0, 2);
     memcpy(copy.target + done, copy.source + done, copy.length - done);
-    if (copy.crcs) {
-        for (size_t ahead = CACHE_LINE; ahead < CHECKED_BLOCK; ahead += CACHE_LINE) {
-            __builtin_prefetch(copy.next_source + done + ahead, 0, 2);
-            if (copy.before)
-                __builtin_prefetch(copy.next_source - ahead, 0, 2);
-        }
-        take_crcs(&copy);
-    }
 }
 
 /* Returns 0, or -1 if the source could not be read. */

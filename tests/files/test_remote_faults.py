@@ -207,9 +207,9 @@ def test_a_full_cache_works_offline(site, tmp_path):
 
 def test_the_cache_keeps_its_limit_and_its_neighbours(site, tmp_path):
     url, folder = put(site, tmp_path), tmp_path / "cache"
-    with raises(ValueError, "cache_size", f"at least {2 * (2048 + 8) + 8}"):
+    with raises(ValueError, "cache_size", f"at least {2 * (2048 + 16 + 8) + 8}"):
         loader_of(site, url, cache_dir=folder, cache_size=4000)
-    with raises(ValueError, "2 lanes", f"at least {4 * (4096 + 8) + 8}"):  # each block is two requests
+    with raises(ValueError, "2 lanes", f"at least {4 * (4096 + 32 + 8) + 8}"):  # each block is two requests
         pu.Loader(url, config=pu.Config(cache_size=9000, fetch_size=4096), **SHAPE | {"block_samples": 64})
     (mine := folder / "entries-v1" / "notes.txt").write_text("mine")
     assert epoch(loader_of(site, url, cache_dir=folder, cache_size=9000)) == counting()

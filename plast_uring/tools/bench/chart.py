@@ -5,11 +5,11 @@ from typing import Any
 
 from ...errors import DependencyError, trying_to
 from .job import UNIT
-from .peers import OURS
+from .peers import OURS, UNCHECKED
 
 _TITLES = {"warm": "From the page cache", "cold": "From a cold disk"}
 _BY_HAND = ("loop", "gather")
-_COLOURS = {"ours": "#1f6feb", "libraries": "#6e7781", "loops written by hand": "#c4cad1"}
+_COLOURS = {"ours": "#1f6feb", "ours, unchecked": "#a5c8ff", "libraries": "#6e7781", "loops written by hand": "#c4cad1"}
 
 
 def new_figure() -> Any:
@@ -19,10 +19,12 @@ def new_figure() -> Any:
         raise DependencyError(
             "the chart needs matplotlib. Install it, or run pip install '.[bench]' in the plast_uring checkout."
         ) from error
-    return Figure(figsize=(10, 3.8), layout="constrained")
+    return Figure(figsize=(11, 4.2), layout="constrained")
 
 
 def _kind(name: str) -> str:
+    if name in UNCHECKED.values():
+        return "ours, unchecked"
     return "ours" if name in OURS.values() else "loops written by hand" if name.endswith(_BY_HAND) else "libraries"
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...config import Config
+from ...formats.native.manifest import CHECKSUMS
 from ...loader import Loader
 
 SEQ_LEN = 2048
@@ -28,15 +29,15 @@ def loader_for(
     folder: Path,
     backend: str,
     *,
-    shuffle: bool = True,
+    shuffle: bool | str = True,
+    verify: bool | str = "auto",
     direct: bool | str = False,
     readers: int | str = "auto",
     **options: Any,
 ) -> Loader:
     """The usual job. Every setting is given, so that the environment cannot change what is measured."""
-    config = Config(
-        backend=backend, direct=direct, advice="auto", ring_size=RING_BYTES, queue_depth=256, readers=readers
-    )
+    sizes: Any = {"ring_size": RING_BYTES, "queue_depth": 256, "readers": readers}
+    config = Config(backend=backend, direct=direct, verify=verify, advice="auto", **sizes)
     return Loader(
         folder, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, shuffle=shuffle, rank=0, world_size=1, config=config, **options
     )
@@ -54,8 +55,14 @@ def token_bytes(folder: Path) -> int:
     return sum(shard.stat().st_size for shard in shards_in(folder))
 
 
+def _with_checksums(files: Iterable[Path]) -> list[Path]:
+    """A shard is only as cold, or as warm, as its sidecar."""
+    both = dict.fromkeys(own for path in files for own in (path, path.with_suffix(CHECKSUMS)))
+    return [path for path in both if path.exists()]
+
+
 def drop_cache(files: Iterable[Path]) -> None:
-    for path in files:
+    for path in _with_checksums(files):
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -64,7 +71,7 @@ def drop_cache(files: Iterable[Path]) -> None:
 def warm(files: list[Path]) -> None:
     """All in the same way, since the size of the page cache's folios depends on how they came in."""
     drop_cache(files)
-    for path in files:
+    for path in _with_checksums(files):
         with open(path, "rb") as file:
             while file.read(2**20):
                 pass

@@ -14,6 +14,7 @@ from .measure import Comparison, Results, medians
 WARM_BYTES = 2**30
 COLD_BYTES = 4 * 2**30
 OURS = {"uring": "plast_uring (io_uring)", "mmap": "plast_uring (mmap)"}
+UNCHECKED = {backend: f"{name[:-1]}, verify=False)" for backend, name in OURS.items()}
 _PEERS = {  # the name of each job's library, and the format that it reads
     "megatron": ("megatron-core", "native"),
     "datatrove": ("datatrove", "native"),
@@ -31,9 +32,9 @@ def _rates(folder: Path, texts: Sequence[str], size: int, rounds: int, jobs: lis
     native, shards = folder / "native", shards_in(folder / "native")
     read_bytes, cache_limit = (min(10 * RING_BYTES, size // 2), size // 4) if cold else (2 * size, None)
 
-    def ours(backend: str) -> float:
+    def ours(backend: str, verify: bool) -> float:
         (drop_cache if cold else warm)(files_in(native))
-        with loader_for(native, backend, direct=cold, output="tokens", repeat=True) as loader:
+        with loader_for(native, backend, direct=cold, verify=verify, output="tokens", repeat=True) as loader:
             return timed(loader, read_bytes, cache_limit if backend == "mmap" else None).rate
 
     def by_hand(loop: Callable[[list[Path]], Iterator[Any]], share: float) -> float:
@@ -41,7 +42,9 @@ def _rates(folder: Path, texts: Sequence[str], size: int, rounds: int, jobs: lis
         return timed(loop(shards), int(share * read_bytes), cache_limit).rate
 
     sides: dict[str, Callable[[], float]] = {
-        OURS[backend]: functools.partial(ours, backend) for backend in (["mmap"] if uring_problem() else OURS)
+        names[backend]: functools.partial(ours, backend, names is OURS)
+        for backend in (["mmap"] if uring_problem() else OURS)
+        for names in (OURS, UNCHECKED)
     }
     sides["NumPy gather"] = lambda: by_hand(loops.numpy_gather, 1)
     sides["fadvise loop"] = lambda: by_hand(loops.fadvise, 1 if cold else 0.5)

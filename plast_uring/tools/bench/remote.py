@@ -23,7 +23,15 @@ from .proxy import Proxy
 from .web_server import WebServer
 
 MAX_BYTES = 2**30  # many times what is fetched ahead
-ROWS = ("stream_vs_download", "stream_cpu", "first_batch", "four_ranks", "listing", "listing_vs_datasets")
+ROWS = (
+    "stream_vs_download",
+    "stream_cpu",
+    "stream_checked",
+    "first_batch",
+    "four_ranks",
+    "listing",
+    "listing_vs_datasets",
+)
 _DELAY_S = 0.02
 _SHARDS = 8
 _DOWNLOADS = {"with_s3fs": "s3fs get", "with_ranges": "16 threads of ranges"}
@@ -54,7 +62,8 @@ def streaming(folder: Path, port: int, size: int, rounds: int) -> Results:
         def clocks(job: str, **options: Any) -> Any:
             return _run(job, url, proxy, folder, 1, options)[0]
 
-        runs = in_turn({job: functools.partial(clocks, job) for job in ("stream", *_DOWNLOADS)}, rounds)
+        sides = {job: functools.partial(clocks, job) for job in ("stream", *_DOWNLOADS)}
+        runs = in_turn(sides | {"unchecked": functools.partial(clocks, "stream", verify=False)}, rounds)
         proxy.take()
         for rank in range(4):
             clocks("stream", rank=rank, world_size=4)
@@ -65,6 +74,7 @@ def streaming(folder: Path, port: int, size: int, rounds: int) -> Results:
     rows = {
         "stream_vs_download": Comparison("S3, empty cache", "MB/s", rates["stream"], name, rates[fastest], 0.7),
         "stream_cpu": Comparison("S3, client's CPU", "s/GiB", cpu["stream"], name, cpu[fastest], 1 / 0.7, True),
+        "stream_checked": Comparison("S3, checked", "MB/s", rates["stream"], "unchecked", rates["unchecked"], 0.9),
         "four_ranks": Comparison("S3, 4 ranks and caches", "MB", fetched / 1e6, "the shards", size / 1e6, 1.25, True),
     }
     return Results(rows, [])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import urllib3
 
-from ... import Loader, open_dataset
+from ... import Config, Loader, open_dataset
 from . import s3_server
 
 _BULK_THREADS = 16
@@ -22,10 +22,11 @@ def _clocks() -> Any:
     return np.array([time.perf_counter(), time.process_time()])
 
 
-def stream(url: str, endpoint: str, folder: str, **options: Any) -> Any:
+def stream(url: str, endpoint: str, folder: str, verify: bool = True, **options: Any) -> Any:
     """Both clocks for one epoch, from before the dataset is opened."""
     s3_server.filesystem(endpoint).ls(s3_server.BUCKET)  # as on the other sides, the libraries are loaded by then
     started = _clocks()
+    options["config"] = Config(verify=verify)
     with Loader(url, seq_len=2048, batch_size=32, storage_options=s3_server.options(endpoint), **options) as loader:
         for _ in loader:
             pass

@@ -13,6 +13,7 @@ from . import (
     auto_backend,
     beyond_memory,
     cached,
+    checking,
     data,
     formats,
     frameworks,
@@ -88,6 +89,12 @@ _ON_LARGE = {
     "reading": _Group("cold reads", _all, 1, lambda b, _: reading.compare(b.large, b.rounds)),
     "scaling": _Group(
         "opening, resuming and memory", _all, 1.1, lambda b, n: scaling.compare(b.large, b.shards(n // 100), b.rounds)
+    ),
+    "checksums": _Group(
+        "the cost of checksums",
+        _all,
+        1.3,
+        lambda b, n: checking.compare(b.large, b.shards(min(n // 4, checking.MAX_WARM_BYTES)), b.rounds),
     ),
     "beyond-memory": _Group("data beyond memory", _all, 1, lambda b, _: beyond_memory.compare(b.large)),
     "frameworks": _Group("torch and the wait", _all, 1, lambda b, _: frameworks.compare(b.large, b.rounds)),
