@@ -5,6 +5,7 @@ import json
 import lzma
 import re
 import struct
+import tarfile
 import warnings
 
 import numpy as np
@@ -81,7 +82,11 @@ def told(read, *args, **options):
 
 
 SPLITS = {  # the names of a training and a validation file, and what lies beside them
-    "hub": ("data/train-00000-of-00001.parquet", "data/validation-00000-of-00001.parquet", "data/test-00000-of-00001.parquet"),
+    "hub": (
+        "data/train-00000-of-00001.parquet",
+        "data/validation-00000-of-00001.parquet",
+        "data/test-00000-of-00001.parquet",
+    ),
     "c4": ("en/c4-train.00000-of-00001.json.gz", "en/c4-validation.00000-of-00001.json.gz"),
     "slimpajama": (
         "train/chunk1/example_train_0.jsonl.xz",
@@ -95,7 +100,7 @@ SPLITS = {  # the names of a training and a validation file, and what lies besid
     "deep": ("v1/web/train/0/a.jsonl", "v1/web/valid/0/a.jsonl"),
     "datasets cache": ("x/0.0.0/my_test_set-train.arrow", "x/0.0.0/my_test_set-validation.arrow"),
     "partitions": ("split=train/part-0.parquet", "split=validation/part-0.parquet"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", SPLITS)
@@ -173,25 +178,73 @@ READ = {  # files, what is read, and what a warning names; with None there is no
     "years": ({"2019.jsonl": ["a"], "2021.jsonl": ["b"]}, ["a", "b"], None),
     "offsets": ({"a_0000.bin": [1], "a_1000.bin": [2], "a_2000.bin": [3]}, [1, 2, 3], None),
     "languages": ({"de-00000-of-00001.parquet": ["a"], "en-00000-of-00001.parquet": ["b"]}, ["a", "b"], None),
-    "hub tokens": ({"README.md": b"# Card", "x.py": b"", "x.png": PICTURE, "data/train-00000-of-00001.parquet": [1]}, [1], None),
+    "hub tokens": (
+        {"README.md": b"# Card", "x.py": b"", "x.png": PICTURE, "data/train-00000-of-00001.parquet": [1]},
+        [1],
+        None,
+    ),
     "subfolders": ({"web/10/a.bin": [3], "web/2/a.bin": [2], "code/a.bin": [1], ".cache/a.bin": [9]}, [1, 2, 3], None),
-    "spark": ({f"lang={n}/part-00000-{JOB}.c000.parquet": [n] for n in (1, 2)} | {"_temporary/0/a.parquet": [9]}, [1, 2], None),
-    "hub cache": ({"refs/main": b"bb", "blobs/1": b"{", "snapshots/aa/a.jsonl": ["old"], "snapshots/bb/a.jsonl": ["a"]}, ["a"], None),
-    "hub cache of tokens": ({"refs/main": b"bb", "snapshots/aa/a.parquet": [9], "snapshots/bb/a.parquet": [1]}, [1], None),
+    "spark": (
+        {f"lang={n}/part-00000-{JOB}.c000.parquet": [n] for n in (1, 2)} | {"_temporary/0/a.parquet": [9]},
+        [1, 2],
+        None,
+    ),
+    "hub cache": (
+        {"refs/main": b"bb", "blobs/1": b"{", "snapshots/aa/a.jsonl": ["old"], "snapshots/bb/a.jsonl": ["a"]},
+        ["a"],
+        None,
+    ),
+    "hub cache of tokens": (
+        {"refs/main": b"bb", "snapshots/aa/a.parquet": [9], "snapshots/bb/a.parquet": [1]},
+        [1],
+        None,
+    ),
     # Files are passed over.
-    "script and picture": ({"data/train.jsonl": ["a"], "corpus.py": b"import os", "banner.png": PICTURE}, ["a"], "corpus.py"),
-    "lists": ({"part-0.jsonl.gz": ["a"], "urls.txt": b"https://example.invalid/a\n", "checksums.txt": b"0123abcd  a.gz\n"}, ["a"], "urls.txt"),
+    "script and picture": (
+        {"data/train.jsonl": ["a"], "corpus.py": b"import os", "banner.png": PICTURE},
+        ["a"],
+        "corpus.py",
+    ),
+    "lists": (
+        {"part-0.jsonl.gz": ["a"], "urls.txt": b"https://example.invalid/a\n", "checksums.txt": b"0123abcd  a.gz\n"},
+        ["a"],
+        "urls.txt",
+    ),
     "list by any name": ({"a.jsonl": ["a"], "v1_7.txt": b"https://example.invalid/a\n"}, ["a"], "v1_7.txt"),
-    "settings": ({"a.jsonl": ["a"], "executor.json": b'{"name": "my job"}', "requirements.txt": b"numpy"}, ["a"], "executor.json"),
-    "datatrove logs": ({"0.jsonl": ["a"], "logs/task_0.log": b"Done", "logs/stats/0.json": b'[{"name": "a step"}]'}, ["a"], "task_0.log"),
-    "dolma": ({"documents/0.json.gz": ["a"], "attributes/q/0.json.gz": b'{"id": "doc-1", "attributes": {}}'}, ["a"], "attributes"),
+    "settings": (
+        {"a.jsonl": ["a"], "executor.json": b'{"name": "my job"}', "requirements.txt": b"numpy"},
+        ["a"],
+        "executor.json",
+    ),
+    "datatrove logs": (
+        {"0.jsonl": ["a"], "logs/task_0.log": b"Done", "logs/stats/0.json": b'[{"name": "a step"}]'},
+        ["a"],
+        "task_0.log",
+    ),
+    "dolma": (
+        {"documents/0.json.gz": ["a"], "attributes/q/0.json.gz": b'{"id": "doc-1", "attributes": {}}'},
+        ["a"],
+        "attributes",
+    ),
     "packed and unpacked": ({"a.jsonl": ["a"], "a.jsonl.gz": ["a"], "a.jsonl.xz": ["a"]}, ["a"], "compressed"),
     "converted": ({"json/a.jsonl": ["a", "b"], "parquet/a.parquet": ["a", "b"]}, ["a", "b"], "a.parquet"),
     "duplicates": ({n: ["a"] for n in ("a.jsonl", "a (1).jsonl", "a.jsonl.1", "backup/a.jsonl")}, ["a"], "a copy"),
-    "leftovers": ({n: ["a"] for n in ("a.jsonl", "a.jsonl.bak", "a.jsonl~", "a.jsonl.part", "b.jsonl.tmp")}, ["a"], "left behind"),
+    "leftovers": (
+        {n: ["a"] for n in ("a.jsonl", "a.jsonl.bak", "a.jsonl~", "a.jsonl.part", "b.jsonl.tmp")},
+        ["a"],
+        "left behind",
+    ),
     "datasets cache": ({"json-train.arrow": ["a"], "cache-0123456789abcdef.arrow": ["A"]}, ["a"], "cache-0123"),
-    "datasets cache of tokens": ({"json-train.arrow": [1], "cache-0123456789abcdef_00000_of_00001.arrow": [9]}, [1], "cache-0123"),
-    "partitions": ({"w_0_text_document.bin": [1], "w_1_text_document.bin": [2], "w_text_document.bin": [1, 2]}, [1, 2], "w_0_text"),
+    "datasets cache of tokens": (
+        {"json-train.arrow": [1], "cache-0123456789abcdef_00000_of_00001.arrow": [9]},
+        [1],
+        "cache-0123",
+    ),
+    "partitions": (
+        {"w_0_text_document.bin": [1], "w_1_text_document.bin": [2], "w_text_document.bin": [1, 2]},
+        [1, 2],
+        "w_0_text",
+    ),
     "text cut up": ({"w.jsonl": ["a", "b"], "w_0.jsonl": ["a"], "w_1.jsonl": ["b"]}, ["a", "b"], "w_0.jsonl"),
     "merged": ({"a.bin": [1], "b.bin": [2], "merged.bin": [1, 2]}, [1, 2], "a.bin"),
     "roles": ({"input_ids_0.bin": [1], "attention_mask_0.bin": [9], "labels_0.bin": [9]}, [1], "labels_0.bin"),
@@ -204,9 +257,13 @@ READ = {  # files, what is read, and what a warning names; with None there is no
     "gap": ({f"part-{n}.jsonl": [str(n)] for n in (0, 1, 3)}, ["0", "1", "3"], "part-2.jsonl"),
     "two jobs": ({f"part-00000-{job}-c000.parquet": [1] for job in (JOB, OTHER_JOB)}, [1, 1], "different jobs"),
     "configurations": ({f"{c}/train-00000-of-00001.parquet": [c] for c in "ab"}, ["a", "b"], "configurations"),
-    "card": ({"README.md": b"---\n- config_name: a\n- config_name: b\n", "a/0.jsonl": ["a"], "b/0.jsonl": ["a"]}, ["a", "a"], "configurations"),
+    "card": (
+        {"README.md": b"---\n- config_name: a\n- config_name: b\n", "a/0.jsonl": ["a"], "b/0.jsonl": ["a"]},
+        ["a", "a"],
+        "configurations",
+    ),
     "unlike its original": ({"a (1).jsonl": ["a"], "a.jsonl": ["b"]}, ["a", "b"], "differs"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", READ)
@@ -218,7 +275,10 @@ def test_each_document_is_read_once_and_a_surprise_is_told(tmp_path, name):
 
 
 REFUSED = {  # files, and words of the error
-    "two generations": ({"t-00000-of-00001.parquet": ["a", "b"], "t-00000-of-00002.parquet": ["a"], "t-00001-of-00002.parquet": ["b"]}, "generations"),
+    "two generations": (
+        {"t-00000-of-00001.parquet": ["a", "b"], "t-00000-of-00002.parquet": ["a"], "t-00001-of-00002.parquet": ["b"]},
+        "generations",
+    ),
     "two hashes": ({f"t-00000-of-00001-{c * 16}.parquet": [1] for c in "ab"}, "generations"),
     "gap": ({f"fineweb_train_{n:06d}.bin": [n] for n in (1, 2, 4)}, "fineweb_train_000003.bin is missing"),
     "delta": ({"a.parquet": [9], "b.parquet": [1], "_delta_log/0.json": b"{}"}, "Delta"),
@@ -230,7 +290,7 @@ REFUSED = {  # files, and words of the error
     "unfinished tokens": ({"a.bin": [1], "b.bin": [2], "b.bin.aria2": b""}, "not finished"),
     "stages": ({"tmp/00000_unshuffled.bin": [1], "out/000_doc_shuffled.bin": [1]}, "two forms"),
     "fields": ({"w_text_document.bin": [1], "w_title_document.bin": [2]}, "two forms"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -289,3 +349,10 @@ def test_conversations_are_data_under_any_name(tmp_path):
     lay_out(tmp_path, {"a.jsonl": row, "summary.jsonl": row, "stats.json": b'{"rows": 2}'})
     files, _ = finding.find(tmp_path, "/none", reading=corpus.Reading(fields=("messages",)))
     assert files == [str(tmp_path / "a.jsonl"), str(tmp_path / "summary.jsonl")]
+
+
+def test_an_archive_of_texts_is_data_under_any_name(tmp_path):
+    lay_out(tmp_path, {"in/a.jsonl": ["a"], "b.txt": ["b"]})
+    with tarfile.open(tmp_path / "in/files.tar", "w") as archive:
+        archive.add(tmp_path / "b.txt", "b.txt")
+    assert texts(tmp_path / "in") == ["a", "b"]

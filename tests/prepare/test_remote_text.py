@@ -144,3 +144,18 @@ def test_a_conversion_that_is_cut_short_does_not_open(site, tmp_path, monkeypatc
         pu.open_dataset(site.url, storage_options=site.options)
     with raises(FileExistsError, site.url, "overwrite"):
         convert(data, site.url, "plast", **options)
+
+
+@on()
+def test_a_snapshot_at_a_url_is_sifted_as_on_disk(site, tmp_path):
+    for number, split in enumerate(("train", "test")):
+        write_jsonl(tmp_path / f"text/data/{split}.jsonl", [split])
+        (folder := tmp_path / f"ids/data/{split}").mkdir(parents=True)
+        pq.write_table(pa.table({"input_ids": [[number]]}), folder / "0.parquet")
+    (tmp_path / "text/urls.txt").write_text("https://example.invalid/a\n")
+    url = site.put(tmp_path)
+    with raises(ValueError, "split="):
+        finding.find(f"{url}/text", "/none", site.options)
+    files, passed_over = finding.find(f"{url}/text", "/none", site.options, split="train")
+    assert (files, passed_over.in_order()) == ([f"{url}/text/data/train.jsonl"], [f"{url}/text/urls.txt"])
+    assert pu.open_dataset(f"{url}/ids", split="test", storage_options=site.options).read(0, 1).tolist() == [1]

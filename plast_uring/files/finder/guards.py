@@ -22,7 +22,8 @@ def shards(selection: Selection, suffixes: tuple[str, ...], sidecars: tuple[str,
     if selection.by_name or _has_zephon_index(selection, files):
         return splits.one_split(files, selection, passed_over)
     if selection.folder:
-        others = [path for path in selection.files if not path.endswith(suffixes + sidecars)]
+        known = suffixes + sidecars
+        others = [path for path in selection.files if not path.endswith(known)]
         copies.refuse_unfinished(others, files, suffixes)
         _note_subfolders(others, suffixes, passed_over)
     data = files

@@ -16,12 +16,21 @@ def words_in(name: str) -> list[str]:
 def shapes_of(files: Sequence[str]) -> list[str]:
     """The names below the folder that all share, with zeros for digits. Most lists have only a few different ones."""
     shared = len(paths.common_folder(files))
-    return paths.without_digits("\0".join([path[shared:] for path in files])).split("\0") if files else []
+    if _have_one_shape(files):
+        return [paths.without_digits(path[shared:]) for path in files[:1]] * len(files)
+    return paths.without_digits("\0".join([path[shared:] for path in files])).split("\0")
+
+
+def _have_one_shape(files: Sequence[str]) -> bool:
+    ends = {paths.without_digits(path) for path in (*files[:1], *files[-1:])}
+    return len(ends) < 2 and paths.without_digits("\0".join(files)) == "\0".join([*ends] * len(files))
 
 
 def by_shape(files: Sequence[str]) -> dict[str, list[str]]:
+    if len(set(shapes := shapes_of(files))) == 1:
+        return {shapes[0]: list(files)}
     groups: dict[str, list[str]] = {}
-    for shape, path in zip(shapes_of(files), files, strict=True):
+    for shape, path in zip(shapes, files, strict=True):
         groups.setdefault(shape, []).append(path)
     return groups
 

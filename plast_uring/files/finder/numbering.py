@@ -27,7 +27,7 @@ class _Series(NamedTuple):
     job: str = ""
 
     def __str__(self) -> str:
-        return f"{self.head}*{'' if self.total is None else f'-of-{self.total}'}{self.job}{self.tail}"
+        return f"{self.head}*{self.job}{self.tail}"
 
 
 _Parts = list[tuple[str, str]]  # each one's number, as it is written, and path
@@ -35,6 +35,8 @@ _Parts = list[tuple[str, str]]  # each one's number, as it is written, and path
 
 def check(files: Sequence[str], passed_over: PassedOver, *, globbed: bool, subset_is_usual: bool) -> list[str]:
     """The files, less the parts of a whole that is there too."""
+    if _is_one_whole_series(files):
+        return list(files)
     found = _series_in(files)
     _check_generations(found)
     files = _without_merged_parts(files, found, passed_over)
@@ -51,6 +53,21 @@ def check(files: Sequence[str], passed_over: PassedOver, *, globbed: bool, subse
         warn(f"{gap}. Fetch the rest, or name the files in a list if that is as you want it.")
         break
     return list(files)
+
+
+def _is_one_whole_series(files: Sequence[str]) -> bool:
+    """The usual case, told without a look at each name."""
+    shapes = set(names.shapes_of(files))
+    if len(shapes) != 1 or not (places := _places(shapes.pop().rpartition("/")[2])):
+        return False
+    head, number, total, _, _ = places
+    first, last = min(files), max(files)
+    rest = first[len(first[head] + first[number]) :]
+    return (
+        first[head] == last[head]
+        and int(last[number]) - int(first[number]) + 1 == len(files) >= int(first[total] or 0)
+        and all(path.endswith(rest) for path in files)
+    )
 
 
 def _series_in(files: Sequence[str]) -> dict[_Series, _Parts]:
@@ -161,8 +178,7 @@ def _without_merged_parts(files: Sequence[str], found: dict[_Series, _Parts], pa
             for _, path in parts:
                 passed_over.add(present.pop(path), "merged into another file")
     files = list(present.values())
-    if _MERGED.search("\0".join(map(os.path.basename, files))):
-        merged = [path for path in files if _MERGED.search(os.path.basename(path))]
+    if merged := [path for shape, group in names.by_shape(files).items() if _MERGED.search(shape) for path in group]:
         suffix = names.stem_and_suffix(merged[0])[1]
         others = [path for path in files if path != merged[0] and names.stem_and_suffix(path)[1] == suffix]
         if len(merged) == 1 and others and copies.is_merged(merged[0], others):

@@ -128,6 +128,8 @@ def only_tokens(files: Sequence[str], passed_over: PassedOver) -> list[str]:
 
     One is passed over if a file of tokens has its name but for the role. Without such a partner nothing is certain.
     """
+    if len(names.by_shape(files)) == 1:
+        return list(files)
     files = passed_over.without(files, in_folders_without_tokens(files), NO_TOKENS)
     groups = names.by_shape(files)
     words = {shape: names.words_in(names.stem_and_suffix(shape)[0]) for shape in groups}
@@ -145,8 +147,7 @@ def only_tokens(files: Sequence[str], passed_over: PassedOver) -> list[str]:
         paired = set(marked).difference(lone)
         files = passed_over.without(files, [path for path in paired if "labels_mask" in path])  # OLMo's sidecar
         files = passed_over.without(files, paired, NO_TOKENS)
-    if len(groups) > 1:
-        refuse_other_stages(names.by_shape(files))
+    refuse_other_stages(names.by_shape(files))
     return list(files)
 
 
