@@ -62,8 +62,8 @@ def on_order(steps: Steps, cursor: Cursor) -> list[str]:
 
 def _overfetch(schedule: Schedule, cursor: Cursor, steps: int, fetched: NDArray[np.bool_]) -> float:
     """A rank needs the blocks of every lane that it meets while they last, and its share is a part of the lanes."""
-    steps = min(steps, schedule.block_samples * schedule.parts * max(1, schedule.lanes // schedule.global_batch))
     editions, samples = dataclasses.replace(schedule, rank=0, shuffle=False).draw(cursor, steps)
     sources, lanes = schedule.sources[editions], samples // schedule.parts % schedule.lanes
-    met = [len(np.unique(lanes[sources == source])) for source in range(len(fetched))]
+    rows = schedule.block_samples * schedule.parts * schedule.lanes // schedule.world_size  # while its blocks last
+    met = [len(np.unique(lanes[sources == source][:rows])) for source in range(len(fetched))]
     return float((np.array(met) * fetched)[sources].mean() / max(1, schedule.lanes / schedule.world_size))

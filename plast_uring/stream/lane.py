@@ -1,5 +1,6 @@
 """A lane: its text as it is read ahead, its tokens as they wait for their rows, and the place that it has reached."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from . import files
 from .walk import Place, Portion
 
 _MAX_SHORT_PORTIONS = 3  # such as the end of a row group, the end of an epoch, and a small part of a shared window
+_KEPT_STRETCHES = 8
 
 
 class Mark(NamedTuple):
@@ -81,6 +83,9 @@ class Lane:
         self._runs: list[Run] = []
         self._used = start.used if start else 0  # of the first run
         self.tokens_ready = -self._used
+        self.stretches: collections.deque[int] = collections.deque(maxlen=_KEPT_STRETCHES)  # the tokens of each epoch
+        self.tokens_in_epoch = 0
+        self._epoch = start.place.epoch if start else 0
 
     def next_texts(self, characters: int) -> list[str]:
         """About so much text, or less or none where a window ends. The lane moves on only with `add`."""
@@ -108,6 +113,11 @@ class Lane:
             self._unchecked = None
         if len(tokens):
             self._runs.append(run)
+        if run.place.epoch > self._epoch:
+            if self._start is None or self._start.place.epoch < self._epoch:  # else it was begun before a resume
+                self.stretches.append(self.tokens_in_epoch)
+            self._epoch, self.tokens_in_epoch = run.place.epoch, 0
+        self.tokens_in_epoch += len(tokens)
         self._next += len(lengths)
         self.tokens_ready += len(tokens)
 

@@ -1,12 +1,12 @@
 """What the threads that read have noticed, for the loader to tell."""
 
-import math
 import warnings
+from collections.abc import Sequence
 
 from ..errors import printable
 from ..tokenizer import Tokenizer, spelling
 
-_UNEVEN = 4  # between the amounts of text in two lanes, which should be equal
+_UNEVEN = 0.05  # of an epoch, which may come twice before the rest has come once
 
 
 class Notes:
@@ -15,8 +15,6 @@ class Notes:
     def __init__(self) -> None:
         self._bad_rows: dict[tuple[int, int], int] = {}  # by file and piece, so that none counts twice
         self._sample = spelling.Sample()
-        self._least_text = math.inf
-        self._most_text = 0
         self._found: dict[str, str] = {}  # the first of each kind
         self._told: set[str] = set()
 
@@ -33,18 +31,25 @@ class Notes:
             message = spelling.warning(tokenizer.definition, [self._sample.counts()])
             self._found.update({"spelled": printable(message)} if message else {})
 
-    def lane_had(self, characters: int, *, finished: bool) -> None:
-        """How much text a lane has had in its epoch."""
-        self._most_text = max(self._most_text, characters)
-        if finished:
-            self._least_text = min(self._least_text, characters)
-        if self._most_text > _UNEVEN * self._least_text:
+    def lanes_had(self, finished: Sequence[int], unfinished: Sequence[int]) -> None:
+        """The tokens in the stretches that lanes have finished, and in those that they are in.
+
+        All lanes go at one pace, so in an epoch's worth of tokens a lane repeats as much as its stretch is short of
+        the mean, and the long ones miss as much. An unfinished stretch counts once it is longer than the finished
+        ones, and is expected to lead by as much again, so that the warning comes within that epoch.
+        """
+        if not finished:
+            return
+        typical = sum(finished) / len(finished)
+        known = [*finished, *(2 * tokens - typical for tokens in unfinished if tokens > typical)]
+        mean = sum(known) / len(known)
+        if (repeated := sum(max(0, mean - tokens) for tokens in finished)) > _UNEVEN * sum(known):
             self._found.setdefault(
                 "uneven",
-                f"the lanes of this TextStream get uneven shares of an epoch ({self._least_text:,} against "
-                f"{self._most_text:,} characters), so in a short run some documents come more often than others. "
-                "The corpus has few documents for each lane, or its files' sizes say little about their text. Pass "
-                "fewer lanes, or pretokenize it.",
+                f"the lanes of this TextStream get uneven shares of an epoch ({min(finished):,} against "
+                f"{max([*finished, *unfinished]):,} tokens), so one corpus's worth of tokens repeats about "
+                f"{repeated / sum(known):.0%} of the text, and misses as much. The corpus has few documents for each "
+                "lane, or its files' sizes say little about their text. Pass fewer lanes, or pretokenize it.",
             )
 
     def warn(self) -> None:

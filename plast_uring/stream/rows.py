@@ -72,7 +72,7 @@ class RowMaker(ReadAhead):
         self._notes = notes
         self._windows = WindowCache(files, len(start.trails), notes)
         seed = schedule.seed if schedule.shuffle else None
-        self._walks = Walks(self._windows, schedule.lanes, seed, notes)
+        self._walks = Walks(self._windows, schedule.lanes, seed)
         self._lanes: dict[int, Lane] = {}
         self._has_tokens = False  # the corpus, as far as is known
         steps = min(max(1, _CHUNK_TOKENS // (schedule.batch_size * output.seq_len)), _MAX_CHUNK_STEPS)
@@ -107,6 +107,8 @@ class RowMaker(ReadAhead):
                     raise
                 steps = limit = 1  # so that every step before the fault is handed out
                 chunk = self._chunk(position, steps, slot)
+            lanes = self._lanes.values()
+            self._notes.lanes_had([n for lane in lanes for n in lane.stretches], [own.tokens_in_epoch for own in lanes])
             self._send(chunk)
             if chunk.error is not None:
                 return

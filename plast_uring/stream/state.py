@@ -88,9 +88,9 @@ def load(given: Any, files: Files, tokenizer: Tokenizer, schedule: Schedule, seq
 
 
 def _check(state: Any, files: Files, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-    check_version(state, VERSION)
-    if "text" not in state:
+    if isinstance(state, Mapping) and "seq_len" in state and "text" not in state:  # those count versions of their own
         refuse(["it comes from token shards, not from a TextStream"])
+    check_version(state, VERSION)
     state = {"special_tokens": "text", "separator": None} | state  # 0.1.0 had no choice
     differences = [
         f"{name} is {state[name]!r} in the state and {value!r} here"

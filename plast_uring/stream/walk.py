@@ -8,7 +8,6 @@ from typing import NamedTuple
 from . import dealing
 from .dealing import Line, Part, Purpose, Stretch, Turns
 from .files import Window
-from .notes import Notes
 from .window_cache import Recent, WindowCache
 
 
@@ -33,11 +32,10 @@ class Portion(NamedTuple):
 class Walks:
     """A walk may go on in any thread, and several at once."""
 
-    def __init__(self, window_cache: WindowCache, lanes: int, seed: int | None, notes: Notes) -> None:
+    def __init__(self, window_cache: WindowCache, lanes: int, seed: int | None) -> None:
         self._windows = window_cache
         self._lanes = lanes
         self._seed = seed
-        self._notes = notes
         pieces = {} if seed is None else {file: opened.sizes for file, opened in window_cache.files.known.items()}
         self._parts = dealing.Parts(window_cache.files.weights, pieces, lanes)
         self._epochs = Recent(4)
@@ -45,12 +43,7 @@ class Walks:
     def walk(self, lane: int, start: Place | None) -> Iterator[Portion]:
         """Endless. Each epoch ends in an empty portion, so that every step of a walk is a short one."""
         for epoch in itertools.count(start.epoch if start else 0):
-            characters = 0
-            for portion in self.epoch(dealing.of_lane(lane, self._lanes, epoch), start or Place(epoch)):
-                characters += portion.characters
-                self._notes.lane_had(characters, finished=False)
-                yield portion
-            self._notes.lane_had(characters, finished=start is None)
+            yield from self.epoch(dealing.of_lane(lane, self._lanes, epoch), start or Place(epoch))
             start = None
             yield Portion(Place(epoch + 1), "", [], 0)
 

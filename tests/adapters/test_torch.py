@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import ids, needs, raises, take
+from helpers import ids, needs, raises, take, write_bare
 
 import plast_uring as pu
 
@@ -102,6 +102,29 @@ def test_a_stateful_dataloader_resumes_exactly(counting, workers, repeat):
         resumed = make()
         resumed.load_state_dict(states[done - 1])
         assert ids(take(resumed, 14)) == expected[done : done + 14], done
+
+
+def test_workers_resume_on_grown_data_only_where_they_agree(tmp_path):
+    tokens = np.arange(14_000, dtype="u2")
+    old, new = write_bare(tmp_path / "old", tokens[:10_000]), write_bare(tmp_path / "new", tokens, [10_000])
+    loader, alone = stateful(old, 2, repeat=True), pu.Loader(old, repeat=True, **OPTIONS)
+    states = [copy.deepcopy(loader.state_dict()) for _ in itertools.islice(loader, 4)]
+    take(alone, 4)
+    grown, resumed = pu.Loader(new, repeat=True, **OPTIONS), stateful(new, 2, repeat=True)
+    grown.load_state_dict(alone.state_dict())
+    resumed.load_state_dict(states[3])
+    assert ids(take(resumed, 20)) == ids(take(grown, 20))
+    worker = TokenDataset(new, repeat=True, **OPTIONS)._loader
+    take(alone, 7)
+    with raises(ValueError, "could disagree"):
+        worker.load_turn(alone.state_dict(), 2)
+
+
+def test_epochs_of_workers_count_as_steps(counting):
+    dataset = TokenDataset(counting, **OPTIONS)
+    list(DataLoader(dataset, None, num_workers=2))
+    dataset.set_epoch(1)
+    assert len(dataset.state_dict()["history"]) == 1
 
 
 def test_set_epoch_after_workers_never_repeats_in_silence(counting):

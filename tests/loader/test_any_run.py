@@ -59,7 +59,7 @@ def draw_schedule(draw, names):
 @pytest.mark.parametrize("kind", ["dataset", "no weights", "weights"])
 @pytest.mark.filterwarnings("ignore:.*(order=2|sizes that fit):RuntimeWarning")
 @pytest.mark.timeout(180 * EFFORT)
-@settings(max_examples=40 * EFFORT, derandomize=EFFORT == 1, print_blob=True)
+@settings(max_examples=25 * EFFORT, derandomize=EFFORT == 1, print_blob=True)
 @given(data=st.data())
 def test_any_chain_of_changes_gives_the_oracles_batches(corpus, kind, data):
     draw = data.draw

@@ -223,6 +223,7 @@ def test_position_p_is_the_next_row_of_its_lane_whatever_the_batch_size(corpus):
 
 
 @pytest.mark.parametrize(("output", "lanes"), [("tokens", 2), ("pairs", 5)])
+@pytest.mark.filterwarnings("ignore:the lanes of this TextStream get uneven")
 def test_resume_at_every_step_and_again(corpus, small_cuts, monkeypatch, output, lanes):
     monkeypatch.setattr(row_maker, "_MAX_CHUNK_STEPS", 4)
     source, options = stream(corpus[0]), {"seq_len": 290, "batch_size": 3, "output": output}
@@ -631,3 +632,12 @@ def test_a_subclass_of_loader_takes_a_stream(tmp_path):
     (tmp_path / "a.txt").write_text("abcdefg")
     with Rows(pu.TextStream(tmp_path / "a.txt", tokenizer="bytes")) as loader:
         assert type(loader) is Rows and np.ravel(take(loader, 2)).tolist() == [*b"abcdefg", 256]
+
+
+@pytest.mark.parametrize("metadata", [0, 400])
+def test_files_whose_sizes_mislead_are_told_of_within_an_epoch(tmp_path, recwarn, metadata):
+    for number in range(80):  # a few files would be weighed by their text
+        rows = (json.dumps({"text": f"{i:04}" * 25, "meta": "x" * (metadata * (number % 2))}) for i in range(10))
+        (tmp_path / f"{number}.jsonl").write_text("\n".join(rows))
+    first(tmp_path, 50, batch_size=16, seq_len=101)
+    assert ["uneven shares" in str(warning.message) for warning in recwarn] == [True] * bool(metadata)

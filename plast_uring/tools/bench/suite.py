@@ -22,6 +22,7 @@ from . import (
     peers,
     reading,
     remote,
+    runs,
     scaling,
     streaming_text,
     tokenizing,
@@ -121,6 +122,9 @@ _GROUPS = _ON_LARGE | {
         _part(packing.MAX_BYTES),
         1,
         lambda b, n: packing.compare(b.folder, b.texts[:100_000], n, b.rounds),
+    ),
+    "runs": _Group(
+        "runs that change", _part(runs.MAX_BYTES), 3, lambda b, n: runs.compare(b.folder, b.few_texts, n, b.rounds)
     ),
     "formats": _Group(
         "other tools' shards",
