@@ -1,7 +1,7 @@
-"""Copies of many ranges of bytes in one call."""
+"""Copies of many ranges of bytes, or of bits, in one call."""
 
-from libc.stdint cimport int64_t, uint8_t
-from libc.string cimport memcpy
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.string cimport memcpy, memset
 
 
 def copy_ranges(
@@ -24,3 +24,45 @@ def copy_ranges(
     with nogil:
         for i in range(count):
             memcpy(&target[places[i]], &source[offsets[i]], lengths[i])
+
+
+def gather_bits(const uint8_t[::1] source, const int64_t[:, ::1] moves, uint64_t[::1] target):
+    """Clear the target, and copy ranges of bits into it. Bits count from the lowest.
+
+    A move is a row of (first bit in the source, stride, count, first bit in the target). The stride is 1 for packed
+    bits, 8 for bytes that count as set unless they are 0, and 0 for bits that are all set and read from nowhere.
+    """
+    cdef Py_ssize_t i, j
+    cdef int64_t at, stride, left, to, count
+    cdef uint64_t bits
+    if moves.shape[1] != 4:
+        raise ValueError("the moves have the wrong shape")
+    with nogil:
+        memset(&target[0], 0, 8 * target.shape[0])
+        for i in range(moves.shape[0]):
+            at, stride, left, to = moves[i, 0], moves[i, 1], moves[i, 2], moves[i, 3]
+            if not (
+                left >= 0
+                and (stride == 0 or stride == 1 or stride == 8)
+                and 0 <= at <= 8 * source.shape[0] - left * stride
+                and 0 <= to <= 64 * target.shape[0] - left
+            ):
+                raise ValueError("a move lies outside its source or its target")
+            while left:
+                count, bits = min(left, 56), 0  # with those skipped in the first byte, they fit a word
+                if stride == 0:
+                    bits = ~bits
+                elif stride == 8:
+                    for j in range(count):
+                        bits |= <uint64_t>(source[(at >> 3) + j] != 0) << j
+                else:
+                    if (at >> 3) + 8 <= source.shape[0]:
+                        memcpy(&bits, &source[at >> 3], 8)
+                    else:
+                        memcpy(&bits, &source[at >> 3], source.shape[0] - (at >> 3))
+                    bits >>= at & 7
+                bits &= (1ULL << count) - 1
+                target[to >> 6] |= bits << (to & 63)
+                if (to & 63) + count > 64:
+                    target[(to >> 6) + 1] |= bits >> (64 - (to & 63))
+                at, to, left = at + count * stride, to + count, left - count

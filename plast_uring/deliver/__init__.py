@@ -5,12 +5,13 @@ from ._tokens import settle
 from .delivery import Delivery
 from .gpu import GpuDelivery, try_gpu
 from .host import Batches
-from .output import Output
+from .output import IGNORED, Output
 from .row_table import table_bytes
-from .rows import IdCheck, Rows, Segments
+from .rows import IdCheck, Rows, Segments, loss_bits_in
 from .target import Target, find_target
 
 __all__ = [
+    "IGNORED",
     "Batches",
     "Delivery",
     "GpuDelivery",
@@ -21,6 +22,7 @@ __all__ = [
     "Target",
     "Writer",
     "find_target",
+    "loss_bits_in",
     "settle",
     "table_bytes",
     "try_gpu",

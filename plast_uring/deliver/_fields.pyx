@@ -13,17 +13,27 @@ cdef extern from "token_loops.h" nogil:
     void fill_ids(void *target, size_t width, size_t count, int64_t value)
     void count_ids(void *target, size_t width, size_t count)
     bint any_id_above(const void *ids, size_t width, size_t count, uint64_t highest)
+    void fill_unset(void *to, size_t width, size_t count, int64_t value, const uint64_t *, size_t words, size_t first)
+    size_t count_set(size_t count, const uint64_t *bits, size_t words, size_t first)
 
-cdef enum:  # as Content and Holes in output.py
-    TOKENS, NEXT_TOKENS, POSITIONS, SEGMENTS
+cdef enum:  # as Content, Holes and Bit in output.py
+    TOKENS, NEXT_TOKENS, POSITIONS, SEGMENTS, ONES
 
 cdef enum:
     NO_HOLES, AT_STARTS, AT_ENDS
+
+cdef enum:
+    NO_BIT, OWN_BIT, NEXT_BIT
+
+cdef enum:
+    FLOAT_BYTES = 4
+    FLOAT_ONE = 0x3F800000
 
 cdef struct Pattern:
     int64_t content
     int64_t holes
     int64_t fill
+    int64_t bit
 
 cdef struct Line:  # of the table in row_table.py
     int64_t tokens
@@ -32,6 +42,7 @@ cdef struct Line:  # of the table in row_table.py
     int64_t runs_on
     int64_t sample_id
     int64_t source_id
+    int64_t loss_bits
 
 
 cdef char *address_of(array) except NULL:
@@ -41,9 +52,13 @@ cdef char *address_of(array) except NULL:
     return <char *>view.buf
 
 
+cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept nogil:
+    return (size + 63) & ~63
+
+
 @cython.final
 cdef class Writer:
-    """For the rows of one chunk. `patterns` are rows of (content, holes, fill), one for each field."""
+    """For the rows of one chunk. `patterns` are rows of (content, holes, fill, bit), one for each field."""
 
     cdef Py_buffer tokens
     cdef Py_ssize_t steps
@@ -55,6 +70,8 @@ cdef class Writer:
     cdef const uint8_t[::1] runs_on
     cdef bint checks_ids
     cdef const uint64_t[:, ::1] highest
+    cdef const uint64_t[:, :, ::1] loss_bits
+    cdef Py_ssize_t loss_words  # in a row; 0 if there are no loss bits
 
     def __cinit__(self, rows, int32_t seq_len):
         tokens, segments = rows.tokens, rows.segments
@@ -73,6 +90,11 @@ cdef class Writer:
             if rows.check.highest.shape != tokens.shape[:2]:
                 raise ValueError("the highest ids are those of other rows")
             self.highest = rows.check.highest
+        if rows.loss_bits is not None:
+            if rows.loss_bits.shape[:2] != tokens.shape[:2] or 8 * rows.loss_bits.shape[2] < tokens.shape[2]:
+                raise ValueError("the loss bits are those of other rows")
+            self.loss_bits = rows.loss_bits.view(np.uint64)
+            self.loss_words = self.loss_bits.shape[2]
 
     def __dealloc__(self):
         PyBuffer_Release(&self.tokens)
@@ -90,10 +112,14 @@ cdef class Writer:
 
         The list ends before a step with an id that is too high.
         All fields share an allocation: with several, glibc returns the memory to the kernel after each batch.
+        Only the last pattern may be of ONES.
         """
         cdef Py_ssize_t i, good = 0, width = dtype.itemsize
-        cdef Py_ssize_t size = patterns.shape[0] * self.batch_size * self.seq_len * width
         self.check(patterns, first, count)
+        cdef bint has_floats = patterns.shape[0] and patterns[patterns.shape[0] - 1, 0] == ONES
+        cdef Py_ssize_t integers = patterns.shape[0] - has_floats, places = self.batch_size * self.seq_len
+        cdef Py_ssize_t floats_at = whole_lines(integers * places * width)
+        cdef Py_ssize_t size = floats_at + has_floats * places * FLOAT_BYTES
         cdef char **targets = <char **>malloc(count * sizeof(char *))
         if targets == NULL:
             raise MemoryError
@@ -104,8 +130,10 @@ cdef class Writer:
                 targets[i] = address_of(memory)
                 skip = -<uintptr_t>targets[i] % 64
                 targets[i] += <Py_ssize_t>skip
-                together = np.ndarray((patterns.shape[0], self.batch_size, self.seq_len), dtype, memory, skip)
-                made.append([together[field] for field in range(patterns.shape[0])])
+                together = np.ndarray((integers, self.batch_size, self.seq_len), dtype, memory, skip)
+                made.append([together[field] for field in range(integers)])
+                if has_floats:
+                    made[i].append(np.ndarray((self.batch_size, self.seq_len), np.float32, memory, skip + floats_at))
             with nogil:
                 while good < count and self.write_step(
                     first + good, <const Pattern *>&patterns[0, 0], patterns.shape[0], targets[good], width
@@ -127,6 +155,18 @@ cdef class Writer:
         """The segments in each step, as `offsets` counts them."""
         return [self.count(step) for step in range(self.steps)]
 
+    def count_targets(self, pattern):
+        """For each step and row, the places that a field of this pattern does not fill."""
+        cdef Pattern own = Pattern(pattern[0], pattern[1], pattern[2], pattern[3])
+        cdef Py_ssize_t row
+        self.check_pattern(own)
+        counts = np.empty((self.steps, self.batch_size), np.int64)
+        cdef int64_t *out = <int64_t *>address_of(counts)
+        with nogil:
+            for row in range(self.steps * self.batch_size):
+                out[row] = self.targets_in(row, own)
+        return counts
+
     def tabulate(
         self, uint8_t[::1] slot, const int64_t[:, :] sample_ids, const int64_t[:, :] source_ids, Py_ssize_t limit
     ):
@@ -138,6 +178,12 @@ cdef class Writer:
         cdef Py_ssize_t step = 0, row, segments, own, word
         cdef int64_t base = <char *>self.tokens.buf - <char *>&slot[0]
         cdef int64_t start = base + sum([last[i] * self.tokens.strides[i] for i in range(3)])
+        cdef int64_t bits = 0
+        if self.loss_words:
+            bits = <char *>&self.loss_bits[0, 0, 0] - <char *>&slot[0]
+            if bits < start:
+                raise ValueError("the loss bits do not lie behind the tokens")
+            start = bits + 8 * self.loss_words * self.steps * self.batch_size
         start += -start & 7
         cdef int64_t stop = start + self.steps * self.batch_size * sizeof(Line)
         if base < 0 or stop > slot.shape[0]:
@@ -166,6 +212,7 @@ cdef class Writer:
                     line.first, line.stop = word, word + own
                     line.runs_on = self.runs_on[step * self.batch_size + row] if self.has_segments else 1
                     line.sample_id, line.source_id = sample_ids[step, row], source_ids[step, row]
+                    line.loss_bits = bits + 8 * self.loss_words * (step * self.batch_size + row)
                     word += own + self.is_padded(step * self.batch_size + row)
                     line += 1
                 stop += 4 * (segments + 1)
@@ -183,6 +230,23 @@ cdef class Writer:
         cdef Py_ssize_t row, total = 0
         for row in range(step * self.batch_size, (step + 1) * self.batch_size):
             total += self.segments_in(row) + self.is_padded(row)
+        return total
+
+    cdef inline const uint64_t *bits_of(self, Py_ssize_t row) noexcept nogil:
+        return &self.loss_bits[0, 0, 0] + row * self.loss_words if self.loss_words else NULL
+
+    cdef Py_ssize_t targets_in(self, Py_ssize_t row, Pattern pattern) noexcept nogil:
+        cdef Py_ssize_t i, first, stop, start = 0, total = 0, segments = self.segments_in(row)
+        cdef const int32_t *ends = &self.ends[self.first[row]] if self.has_segments else &self.seq_len
+        cdef bint runs_on = self.runs_on[row] if self.has_segments else True
+        for i in range(segments):
+            first = start + (pattern.holes == AT_STARTS)
+            stop = ends[i] - (pattern.holes == AT_ENDS and not (runs_on and i == segments - 1))
+            if pattern.bit == NO_BIT:
+                total += stop - first
+            else:
+                total += count_set(stop - first, self.bits_of(row), self.loss_words, first + (pattern.bit == NEXT_BIT))
+            start = ends[i]
         return total
 
     cdef uint32_t write_offsets(self, Py_ssize_t step, uint32_t *out, Py_ssize_t segments) noexcept nogil:
@@ -205,11 +269,19 @@ cdef class Writer:
         return longest
 
     cdef int check(self, const int64_t[:, ::1] patterns, Py_ssize_t first, Py_ssize_t count) except -1:
-        if patterns.shape[1] != 3 or not 0 <= first < first + count <= self.steps:
+        if patterns.shape[1] != 4 or not 0 <= first < first + count <= self.steps:
             raise ValueError("the patterns or the steps do not fit")
         for i in range(patterns.shape[0]):
-            if patterns[i, 0] == NEXT_TOKENS and self.tokens.shape[2] == self.seq_len:
-                raise ValueError("the rows have no token to spare")
+            self.check_pattern((<const Pattern *>&patterns[i, 0])[0])
+            if patterns[i, 0] == ONES and i < patterns.shape[0] - 1:
+                raise ValueError("the field of floats is not the last")
+        return 0
+
+    cdef int check_pattern(self, Pattern pattern) except -1:
+        if (pattern.content == NEXT_TOKENS or pattern.bit == NEXT_BIT) and self.tokens.shape[2] == self.seq_len:
+            raise ValueError("the rows have no token to spare")
+        if pattern.bit != NO_BIT and not self.loss_words:
+            raise ValueError("the rows have no loss bits")
         return 0
 
     cdef bint write_step(
@@ -220,21 +292,26 @@ cdef class Writer:
         cdef const int32_t *ends = &self.seq_len
         cdef bint runs_on = True
         cdef const char *tokens
+        cdef char *target
+        cdef Py_ssize_t own_width
         for row in range(self.batch_size):
             tokens = <const char *>self.tokens.buf + step * self.tokens.strides[0] + row * self.tokens.strides[1]
             if self.checks_ids and any_id_above(
                 tokens, self.tokens.itemsize, self.tokens.shape[2], self.highest[step, row]
             ):
                 return False
+            number = step * self.batch_size + row
             if self.has_segments:
-                number = step * self.batch_size + row
                 ends = &self.ends[self.first[number]]
                 segments = self.first[number + 1] - self.first[number]
                 runs_on = self.runs_on[number]
             for field in range(fields):
+                target, own_width = out + (field * self.batch_size + row) * row_bytes, width
+                if patterns[field].content == ONES:
+                    own_width = FLOAT_BYTES
+                    target = out + whole_lines(field * self.batch_size * row_bytes) + row * self.seq_len * own_width
                 self.write_row(
-                    patterns[field], tokens, ends, segments, runs_on,
-                    out + (field * self.batch_size + row) * row_bytes, width,
+                    patterns[field], tokens, self.bits_of(number), ends, segments, runs_on, target, own_width
                 )
         return True
 
@@ -242,6 +319,7 @@ cdef class Writer:
         self,
         Pattern pattern,
         const char *tokens,
+        const uint64_t *bits,
         const int32_t *ends,
         Py_ssize_t segments,
         bint runs_on,
@@ -252,6 +330,10 @@ cdef class Writer:
         if pattern.content == TOKENS or pattern.content == NEXT_TOKENS:
             tokens += stored if pattern.content == NEXT_TOKENS else 0
             convert_ids(tokens, stored, out, width, used, tokens + self.tokens.strides[1])
+        elif pattern.content == ONES:
+            fill_ids(out, width, used, FLOAT_ONE)
+        if pattern.bit != NO_BIT:
+            fill_unset(out, width, used, pattern.fill, bits, self.loss_words, pattern.bit == NEXT_BIT)
         for i in range(segments):
             if pattern.content == POSITIONS:
                 count_ids(out + start * width, width, ends[i] - start)

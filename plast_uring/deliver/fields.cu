@@ -3,20 +3,22 @@
 // kernel.py puts these definitions in front:
 //   Stored, Wide      the unsigned types of a token in the slot, and of a value in a field
 //   SEQ_LEN, THREADS  the tokens in a row, and the threads in a block
-//   PATTERNS(DO)      DO(name, content, holes, fill) for each field of [batch_size, SEQ_LEN], as in output.py
+//   PATTERNS(DO)      DO(name, type, content, holes, fill, bit) for each field of [batch_size, SEQ_LEN], as in output.py
 
-enum Content { TOKENS, NEXT_TOKENS, POSITIONS, SEGMENTS };
+enum Content { TOKENS, NEXT_TOKENS, POSITIONS, SEGMENTS, ONES };
 enum Holes { NONE, AT_STARTS, AT_ENDS };
+enum Bit { NO_BIT, OWN_BIT, NEXT_BIT };
 
 // A line of the row table, which row_table.py describes.
 struct Row {
-    long long tokens, first, stop, runs_on, sample_id, source_id;
+    long long tokens, first, stop, runs_on, sample_id, source_id, loss_bits;
 };
 
 // All that is known of one place in a row.
 struct Place {
     const Stored *token;
-    unsigned position, segment;
+    const unsigned char *loss_bits;  // of its row
+    unsigned column, position, segment;
     bool is_padding, ends_document;
 };
 
@@ -33,6 +35,8 @@ __device__ inline Place locate(const char *slot, const Row &row, unsigned row_st
     }
     Place place;
     place.token = (const Stored *)(slot + row.tokens) + column;
+    place.loss_bits = (const unsigned char *)(slot + row.loss_bits);
+    place.column = column;
     place.position = column - (offsets[low - 1] - row_start);
     place.segment = (unsigned)(low - row.first);
     place.is_padding = low == row.stop;
@@ -40,19 +44,26 @@ __device__ inline Place locate(const char *slot, const Row &row, unsigned row_st
     return place;
 }
 
-__device__ inline Wide value_at(const Place &place, Content content, Holes holes, long long fill)
+template <class Value>
+__device__ inline Value value_at(const Place &place, Content content, Holes holes, long long fill, Bit bit)
 {
     if (place.is_padding || (holes == AT_STARTS && place.position == 0) || (holes == AT_ENDS && place.ends_document))
-        return (Wide)fill;
+        return (Value)fill;
+    const unsigned followed = place.column + (bit == NEXT_BIT);
+    if (bit != NO_BIT && !(place.loss_bits[followed / 8] >> followed % 8 & 1))
+        return (Value)fill;
+    if (content == ONES)
+        return (Value)1;
     if (content == POSITIONS)
-        return (Wide)place.position;
+        return (Value)place.position;
     if (content == SEGMENTS)
-        return (Wide)(place.segment + 1);
-    return (Wide)place.token[content == NEXT_TOKENS];
+        return (Value)(place.segment + 1);
+    return (Value)place.token[content == NEXT_TOKENS];
 }
 
-#define PARAMETER(name, content, holes, fill) , Wide *name
-#define WRITE(name, content, holes, fill) name[row * SEQ_LEN + column] = value_at(place, content, holes, fill);
+#define PARAMETER(name, type, content, holes, fill, bit) , type *name
+#define WRITE(name, type, content, holes, fill, bit) \
+    name[row * SEQ_LEN + column] = value_at<type>(place, content, holes, fill, bit);
 
 // `rows` are the batch's lines of the row table. The three fields that follow are null unless they are wanted.
 extern "C" __global__ void make_fields(

@@ -14,7 +14,7 @@ from .delivery import Delivery
 from .host import Batches, HostBatches
 from .output import Output
 from .row_table import table_bytes, write_table
-from .rows import Rows, Segments
+from .rows import Rows, Segments, loss_bits_in
 from .target import Fields, GpuMaker, Target
 
 
@@ -69,13 +69,15 @@ def try_gpu(output: Output, target: Target) -> None:
     steps, batch_size = rows.sample_ids.shape
     maker, uploader = target.gpu_maker(output, batch_size), cuda.Uploader(target.gpu)
     try:
-        room = rows.tokens.nbytes + steps * table_bytes(output, batch_size)
+        room = steps * (batch_size * output.slot_row_bytes + table_bytes(output, batch_size))
         slot = uploader.pin(-(-room // cuda.PAGE) * cuda.PAGE)
         tokens: NDArray[Any] = np.ndarray(rows.tokens.shape, rows.tokens.dtype, slot)
         tokens[...] = rows.tokens
+        if (bits := loss_bits_in(slot, tokens.nbytes, rows.sample_ids.shape, output)) is not None:
+            bits[...] = rows.loss_bits
         uploader.adopt([slot])
         with cuda.using(cuda.load_cupy(), target.gpu, "make a trial batch"):
-            make = _send(uploader, maker, output, slot, dataclasses.replace(rows, tokens=tokens))
+            make = _send(uploader, maker, output, slot, dataclasses.replace(rows, tokens=tokens, loss_bits=bits))
             made = [[got if isinstance(got, int) else maker.to_host(got) for got in make(i)] for i in range(steps)]
     finally:
         uploader.close()
@@ -98,6 +100,8 @@ def _example(output: Output) -> Rows:
     segments = Segments(first, np.array([*itertools.chain(*ends)], np.int32), np.array([1, 0, 0, 0], np.uint8))
     highest = min(np.iinfo(output.stored_dtype).max, np.iinfo(output.dtype).max)
     shape = (2, 2, output.row_tokens)
-    tokens = np.random.default_rng(0).integers(0, highest, shape, output.stored_dtype, endpoint=True)
+    random = np.random.default_rng(0)
+    tokens = random.integers(0, highest, shape, output.stored_dtype, endpoint=True)
+    bits = random.integers(0, 256, (2, 2, output.loss_bytes), np.uint8) if output.loss_bytes else None
     sample_ids = np.array([[np.iinfo(output.id_dtype).max, 0], [7, -1]], np.int64)
-    return Rows(tokens, sample_ids, np.array([[2, 0], [1, -1]], np.int64), segments)
+    return Rows(tokens, sample_ids, np.array([[2, 0], [1, -1]], np.int64), segments, loss_bits=bits)

@@ -10,6 +10,14 @@ from .target import Target
 _CHECKED_BYTES = 2**18  # of views at a time. They should fit a core's second cache
 
 
+def num_targets(output: Output, writer: Writer) -> list[int]:
+    """That field for each step, or nothing if it is not asked for."""
+    if "num_targets" not in output.fields:
+        return []
+    counts: list[int] = writer.count_targets(output.loss_pattern).sum(axis=1).tolist()
+    return counts
+
+
 class Batches:
     """The steps of one chunk, good until its slot is given back."""
 
@@ -30,7 +38,8 @@ class HostBatches(Batches):
         self._target = target
         self._rows = rows
         self._writer = Writer(rows, output.seq_len)
-        self._has_others = len(output.patterns) < len(output.fields)
+        self._has_others = tuple(output.patterns) != output.fields
+        self._num_targets = num_targets(output, self._writer)
         self._converts = type(target) is not Target
         self._has_offsets = output.has_offsets
         self._next_step = 0  # the consumer's to write
@@ -61,6 +70,8 @@ class HostBatches(Batches):
         if self._has_offsets:
             offsets, made["max_seqlen"] = self._writer.offsets(step, output.max_segments or 0)
             made["cu_seqlens"] = self._target.whole_from_host(offsets)
+        if self._num_targets:
+            made["num_targets"] = self._num_targets[step]
         for name in ROW_FIELDS:
             if name in output.fields:
                 made[name] = convert(getattr(self._rows, name)[step].astype(output.id_dtype))

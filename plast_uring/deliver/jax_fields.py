@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ..errors import ArgumentError, DeviceError
 from . import cuda
-from .output import Content, Holes, Output
+from .output import Bit, Content, Holes, Output, Pattern
 from .row_table import COLUMNS, LINE_BYTES, RowTable
 from .target import Fields, GpuMaker
 
@@ -57,7 +57,7 @@ class JaxMaker(GpuMaker):
             with _on_one_device():
                 made, lines = self._call(words, lines)
             buffer.wait_for_reader = lines.block_until_ready  # the fields will not do: a caller may donate those
-            made["max_seqlen"] = table.offsets[step][2]
+            made |= table.counts(step)
             if self._uploads_offsets:
                 made["cu_seqlens"] = offsets[step]
             return [made[name] for name in self._fields]
@@ -103,11 +103,17 @@ def _make_fields(output: Output, batch_size: int, words: Any, lines: Any) -> tup
         Content.NEXT_TOKENS: _load(words, row["tokens"] + width * (column + 1), width, output.dtype),
         Content.POSITIONS: position,
         Content.SEGMENTS: segment - row["first"] + 1,
+        Content.ONES: jnp.ones_like(position),
     }
-    made = {
-        name: jnp.where(holes[kind], np.array(fill).astype(output.dtype), contents[content].astype(output.dtype))
-        for name, (content, kind, fill) in output.patterns.items()
-    }
+
+    def field_of(pattern: Pattern) -> Any:
+        dtype, is_filled = output.dtype_of(pattern), holes[pattern.holes]
+        if pattern.bit != Bit.NO_BIT:
+            followed = column + int(pattern.bit == Bit.NEXT_BIT)
+            is_filled |= (_load(words, row["loss_bits"] + (followed >> 3), 1, np.int32) >> (followed & 7)) & 1 == 0
+        return jnp.where(is_filled, np.array(pattern.fill).astype(dtype), contents[pattern.content].astype(dtype))
+
+    made = {name: field_of(pattern) for name, pattern in output.patterns.items()}
     for name in ("sample_id", "source_id"):
         made[f"{name}s"] = _load(words, line_bytes + 8 * COLUMNS.index(name), 8, output.id_dtype)
     if output.segment_limit:

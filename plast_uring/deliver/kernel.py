@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import cuda
-from .output import ROW_FIELDS, Output
+from .output import ROW_FIELDS, Content, Output
 from .row_table import LINE_BYTES, RowTable
 from .target import Fields, GpuMaker
 
@@ -20,8 +20,9 @@ _OPTIONAL = ("cu_seqlens", "sample_ids", "source_ids")  # in the order of the ke
 
 def source_for(output: Output) -> str:
     patterns = " ".join(
-        f"DO({name}, {content.name}, {holes.name}, {fill}LL)"
-        for name, (content, holes, fill) in output.patterns.items()
+        f"DO({name}, {'float' if content == Content.ONES else 'Wide'}, "
+        f"{content.name}, {holes.name}, {fill}LL, {bit.name})"
+        for name, (content, holes, fill, bit) in output.patterns.items()
     )
     return (
         f"typedef unsigned {_C_TYPES[output.stored_dtype.itemsize]} Stored;\n"
@@ -43,8 +44,9 @@ class KernelMaker(GpuMaker):
         self._fields = output.fields
         self._arguments = (*_OPTIONAL, *output.patterns)
         self._new_offsets = self.allocator(np.dtype(np.int32)) if "cu_seqlens" in output.fields else None
+        shape = batch_size, output.seq_len
         self._arrays = [
-            *((name, self.allocator(output.dtype), (batch_size, output.seq_len)) for name in output.patterns),
+            *((name, self.allocator(output.dtype_of(pattern)), shape) for name, pattern in output.patterns.items()),
             *((name, self.allocator(output.id_dtype), (batch_size,)) for name in ROW_FIELDS if name in output.fields),
         ]
 
@@ -62,7 +64,7 @@ class KernelMaker(GpuMaker):
         return functools.partial(self._make, buffer, table)
 
     def _make(self, buffer: cuda.DeviceBuffer, table: RowTable, step: int) -> list[Any]:
-        _, offset_count, longest = table.offsets[step]
+        _, offset_count, _ = table.offsets[step]
         with cuda.Reading(buffer, self.current_stream) as stream:
             # Each is an allocation of its own. Views of one tensor would share torch's count of changes, and then a
             # change to one field would break the backward pass through another.
@@ -73,5 +75,5 @@ class KernelMaker(GpuMaker):
             rows = buffer.address + table.start + step * self._step_bytes
             arguments = (buffer.address, rows, offset_count, *addresses)
             self._kernel(self._grid, (_THREADS,), arguments, stream=SimpleNamespace(ptr=stream))
-        made["max_seqlen"] = longest
+        made |= table.counts(step)
         return [made[name] for name in self._fields]

@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from .. import arguments
 from ..errors import ArgumentError
 
-IGNORED = -100  # the target that loss functions leave out
+IGNORED = -100  # the target that loss functions leave out by default
 ROW_FIELDS = ("sample_ids", "source_ids")
 OFFSET_FIELDS = ("cu_seqlens", "max_seqlen")
+COUNT_FIELDS = ("max_seqlen", "num_targets")  # Python ints
 _MASKED_FIELDS = ("targets", "labels")
+_LOSS_FIELDS = (*_MASKED_FIELDS, "loss_mask", "num_targets")
 _BOUNDARY_FIELDS = ("position_ids", "segment_ids", *OFFSET_FIELDS)
-_FIELDS = ("inputs", "input_ids", *_MASKED_FIELDS, *_BOUNDARY_FIELDS, *ROW_FIELDS)
+_FIELDS = ("inputs", "input_ids", *_LOSS_FIELDS, *_BOUNDARY_FIELDS, *ROW_FIELDS)
 _FORMS = {
     "pairs": ("inputs", "targets"),
     "tokens": ("input_ids",),
@@ -29,6 +31,7 @@ class Content(enum.IntEnum):
     NEXT_TOKENS = 1
     POSITIONS = 2
     SEGMENTS = 3
+    ONES = 4  # as float32, whatever the type of the other fields
 
 
 class Holes(enum.IntEnum):
@@ -37,12 +40,21 @@ class Holes(enum.IntEnum):
     AT_ENDS = 2  # of documents and of packed pieces
 
 
+class Bit(enum.IntEnum):
+    """Whose loss bit a place follows."""
+
+    NO_BIT = 0
+    OWN_BIT = 1
+    NEXT_BIT = 2
+
+
 class Pattern(NamedTuple):
-    """A field of [batch_size, seq_len]: its content, with `fill` in its holes and in padding."""
+    """A field of [batch_size, seq_len]: its content, with `fill` in holes, in padding and where its bit is 0."""
 
     content: Content
     holes: Holes = Holes.NONE
     fill: int = 0
+    bit: Bit = Bit.NO_BIT
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,8 @@ class Output:
     packed: bool
     mask_boundaries: bool | None
     max_segments: int | None
+    ignore_index: int = IGNORED
+    masked: bool = False  # whether some tokens of the data are not trained on
 
     @staticmethod
     def parse(output: Any) -> tuple[str, tuple[str, ...]]:
@@ -77,6 +91,25 @@ class Output:
         return self.row_tokens * self.stored_dtype.itemsize
 
     @property
+    def shows_loss(self) -> bool:
+        """Whether any field tells which tokens are trained on."""
+        return self._has(_LOSS_FIELDS)
+
+    @property
+    def hides_loss(self) -> bool:
+        return self._has(("inputs", "input_ids")) and not self.shows_loss
+
+    @property
+    def loss_bytes(self) -> int:
+        """Of a row's loss bits, in whole 64-bit words. 0 if rows have none."""
+        return -(-self.row_tokens // 64) * 8 if self.masked and self.shows_loss else 0
+
+    @property
+    def slot_row_bytes(self) -> int:
+        """The room for a row in a slot: its tokens, its loss bits, and at worst a byte of stored mask for each token."""
+        return self.row_bytes + (self.loss_bytes and self.loss_bytes + self.row_tokens + 8)
+
+    @property
     def has_offsets(self) -> bool:
         return self._has(OFFSET_FIELDS)
 
@@ -87,26 +120,39 @@ class Output:
 
     @property
     def needs_documents(self) -> bool:
-        return self.packed or self._has(_BOUNDARY_FIELDS) or self._masks
+        return self.packed or self.needs_boundaries
+
+    @property
+    def needs_boundaries(self) -> bool:
+        """Whether even a row that is not packed must be cut into its documents."""
+        return self._has(_BOUNDARY_FIELDS) or self._masks
+
+    @cached_property
+    def loss_pattern(self) -> Pattern:
+        """That of `loss_mask`. It has holes where the targets have them or, without targets, the labels."""
+        return (self._targets if "targets" in self.fields else self._labels)._replace(content=Content.ONES, fill=0)
 
     @cached_property
     def patterns(self) -> dict[str, Pattern]:
+        """In the order of the fields, but with `loss_mask` last."""
         known = {
             "inputs": Pattern(Content.TOKENS, fill=self.pad_id),
             "input_ids": Pattern(Content.TOKENS, fill=self.pad_id),
-            "targets": Pattern(
-                Content.NEXT_TOKENS, Holes.AT_ENDS if self._masks or self.packed else Holes.NONE, IGNORED
-            ),
-            "labels": Pattern(Content.TOKENS, Holes.AT_STARTS if self._masks else Holes.NONE, IGNORED),
+            "targets": self._targets,
+            "labels": self._labels,
             "position_ids": Pattern(Content.POSITIONS),
             "segment_ids": Pattern(Content.SEGMENTS),
         }
-        return {name: known[name] for name in self.fields if name in known}
+        wanted = {name: known[name] for name in self.fields if name in known}
+        return wanted | ({"loss_mask": self.loss_pattern} if "loss_mask" in self.fields else {})
+
+    def dtype_of(self, pattern: Pattern) -> np.dtype[Any]:
+        return np.dtype(np.float32) if pattern.content == Content.ONES else self.dtype
 
     @cached_property
     def pattern_table(self) -> NDArray[np.int64]:
         """The patterns as `Writer` takes them."""
-        return np.array(list(self.patterns.values()), np.int64).reshape(-1, 3)
+        return np.array(list(self.patterns.values()), np.int64).reshape(-1, len(Pattern._fields))
 
     def arrange(self, fields: list[Any]) -> Any:
         """The batch, from its fields in order."""
@@ -131,7 +177,9 @@ class Output:
         if self.packed:
             self.check_padding("packing leaves padding in rows")
         elif self._masks:
-            self._check_signed("targets and labels are masked where documents meet")
+            self._check_ignore_index("targets and labels are masked where documents meet")
+        elif self.masked:
+            self._check_ignore_index("the data has tokens that are not trained on")
         if self._has(("position_ids", "segment_ids")) and self.seq_len > np.iinfo(self.dtype).max:
             raise ArgumentError(f"dtype {self.dtype} cannot count the {self.seq_len} tokens of a row. Use 'int32'.")
         if self.has_offsets and batch_size * self.seq_len >= 2**31:
@@ -148,16 +196,28 @@ class Output:
             raise ArgumentError(
                 f"{reason}, which this output cannot mark. Use output='pairs', or ask for 'labels' or 'segment_ids'."
             )
-        self._check_signed(reason)
+        self._check_ignore_index(reason)
 
-    def _check_signed(self, reason: str) -> None:
-        if self._has(_MASKED_FIELDS) and self.dtype.kind == "u":
-            raise ArgumentError(f"{reason}, marked {IGNORED}, which dtype {self.dtype} cannot hold. Use dtype='int32'.")
+    def _check_ignore_index(self, reason: str) -> None:
+        if self._has(_MASKED_FIELDS) and not np.iinfo(self.dtype).min <= self.ignore_index <= np.iinfo(self.dtype).max:
+            raise ArgumentError(
+                f"{reason}, marked {self.ignore_index}, which dtype {self.dtype} cannot hold. Use dtype='int32'."
+            )
+
+    @property
+    def _targets(self) -> Pattern:
+        holes = Holes.AT_ENDS if self._masks or self.packed else Holes.NONE
+        return Pattern(Content.NEXT_TOKENS, holes, self.ignore_index, Bit.NEXT_BIT if self.masked else Bit.NO_BIT)
+
+    @property
+    def _labels(self) -> Pattern:
+        holes = Holes.AT_STARTS if self._masks else Holes.NONE
+        return Pattern(Content.TOKENS, holes, self.ignore_index, Bit.OWN_BIT if self.masked else Bit.NO_BIT)
 
     @property
     def _masks(self) -> bool:
         wanted = self._has(_BOUNDARY_FIELDS) if self.mask_boundaries is None else self.mask_boundaries
-        return wanted and self._has(_MASKED_FIELDS)
+        return wanted and self.shows_loss
 
     def _has(self, names: tuple[str, ...]) -> bool:
         return any(name in self.fields for name in names)

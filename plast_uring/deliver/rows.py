@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .output import Output
+
 
 class Segments(NamedTuple):
     """The pieces of documents in each row. Whatever follows a row's last one is padding, and a filler row has none."""
@@ -33,3 +35,11 @@ class Rows:
     segments: Segments | None = None  # None: each row counts as one
     is_view: bool = False  # the tokens lie in a file mapping, `seq_len` apart
     check: IdCheck | None = None  # None once it is made
+    # [steps, batch_size, loss_bytes], behind the tokens in their slot: a bit for each token, lowest first, which is set
+    # if the token is trained on. None: all are.
+    loss_bits: NDArray[np.uint8] | None = None
+
+
+def loss_bits_in(slot: NDArray[np.uint8], after: int, shape: tuple[int, ...], output: Output) -> Any:
+    """The room for the loss bits of rows whose tokens end at the byte `after`, or None if they have none."""
+    return np.ndarray((*shape, output.loss_bytes), np.uint8, slot, -(-after // 8) * 8) if output.loss_bytes else None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..errors import ArgumentError, DeviceError
 from . import cuda
 from .jax_fields import JaxMaker
-from .output import Output
+from .output import COUNT_FIELDS, Output
 from .target import GpuMaker, Target, parse_device
 
 
@@ -105,7 +105,7 @@ class _Sharded(_Jax):
         return jax.device_put(array, NamedSharding(self._by_dimensions[2].mesh, PartitionSpec()))
 
     def from_gpu(self, fields: list[Any], names: tuple[str, ...]) -> list[Any]:
-        ways: dict[str, Any] = {"cu_seqlens": self.whole_from_host, "max_seqlen": int}
+        ways: dict[str, Any] = {"cu_seqlens": self.whole_from_host, **dict.fromkeys(COUNT_FIELDS, int)}
         return [ways.get(name, self._spread)(field) for name, field in zip(names, fields, strict=True)]
 
     def _spread(self, field: Any) -> Any:

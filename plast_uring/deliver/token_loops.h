@@ -57,6 +57,48 @@ ALSO_AVX2 static void count_ids(void *to, size_t width, size_t count)
     FOR_EACH_WIDTH(FILL, i)
 }
 
+/* Bit i of a row's loss bits, which are whole 64-bit words, and the 63 after it. Those past `words` are 0. */
+static inline uint64_t bits_from(const uint64_t *bits, size_t words, size_t i)
+{
+    const size_t word = i / 64, shift = i % 64;
+    return bits[word] >> shift | (shift && word + 1 < words ? bits[word + 1] << (64 - shift) : 0);
+}
+
+#define FILL_UNSET(ID, UNUSED)                                                                 \
+    if (width == sizeof(ID))                                                                   \
+        for (size_t at = 0; at < count; at += 64) {                                            \
+            ID *const own = (ID *)to + at;                                                     \
+            uint64_t unset = ~bits_from(bits, words, first + at);                              \
+            if (count - at < 64)                                                               \
+                unset &= ((uint64_t)1 << (count - at)) - 1;                                    \
+            if (unset == ~(uint64_t)0)                                                         \
+                for (size_t i = 0; i < 64; i++)                                                \
+                    own[i] = (ID)value;                                                        \
+            else                                                                               \
+                while (unset) { /* a run at a time: adding its lowest bit carries to its end */ \
+                    const uint64_t carried = unset + (unset & -unset);                         \
+                    const size_t stop = carried ? (size_t)__builtin_ctzll(carried) : 64;       \
+                    for (size_t i = __builtin_ctzll(unset); i < stop; i++)                     \
+                        own[i] = (ID)value;                                                    \
+                    unset &= carried;                                                          \
+                }                                                                              \
+        }
+
+/* Writes `value` to each of `count` places whose bit, counted from `first`, is 0. */
+ALSO_AVX2 static void fill_unset(
+    void *to, size_t width, size_t count, int64_t value, const uint64_t *bits, size_t words, size_t first)
+{
+    FOR_EACH_WIDTH(FILL_UNSET, )
+}
+
+ALSO_AVX2 static size_t count_set(size_t count, const uint64_t *bits, size_t words, size_t first)
+{
+    size_t total = 0;
+    for (size_t at = 0; at < count; at += 64)
+        total += __builtin_popcountll(bits_from(bits, words, first + at) << (count - at < 64 ? 64 - (count - at) : 0));
+    return total;
+}
+
 /* It has no early exit, so that it becomes vector instructions. */
 #define ANY_ABOVE(ID, UNUSED)                                               \
     if (width == sizeof(ID) && highest < (ID)-1) {                          \

@@ -23,7 +23,7 @@ def test_only_data_with_masks_has_the_new_version(tmp_path):
     content = json.loads((masked.write_native(tmp_path / "chat", documents, masks) / "manifest.json").read_text())
     names = [shard["name"] for shard in content["shards"]]
     assert content["version"] == 2 and len(names) > 3
-    assert stored(tmp_path / "chat", names, "uint16") == (sum(documents, []), sum(masks, []))
+    assert stored(tmp_path / "chat", names, "uint16") == (masked.flat(documents), masked.flat(masks))
     text = (masked.write_native(tmp_path / "text", documents, None) / "manifest.json").read_text()
     assert json.loads(text)["version"] == 1 and "mask" not in text
 
@@ -37,4 +37,4 @@ def test_masks_follow_their_documents_through_the_shuffle(tmp_path, monkeypatch,
     gathers = shuffle.gathers(deals, [deal.run(None, deal.name, print) for deal in deals])
     names = [shard.name for gather in gathers for shard in gather.run(None, gather.name, print).shards]
     order = np.argsort(shuffle.keys(5, 0, len(documents)))
-    assert stored(tmp_path, names, dtype) == tuple(sum((own[i] for i in order), []) for own in (documents, masks))
+    assert stored(tmp_path, names, dtype) == tuple(masked.flat(own[i] for i in order) for own in (documents, masks))

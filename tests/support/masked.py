@@ -6,6 +6,10 @@ from plast_uring.files.publish import LocalDestination
 from plast_uring.formats import native
 
 
+def flat(lists):
+    return [value for own in lists for value in own]
+
+
 def conversations(seed, count, longest, highest=999):
     """Documents, and a mask for each. Any bit may be set, so that a shift by one shows."""
     rng = np.random.default_rng(seed)

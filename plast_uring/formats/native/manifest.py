@@ -68,9 +68,8 @@ class Manifest:
         if self.boundaries:
             del content["boundaries"]
         totals = {key: sum(shard[key] for shard in content["shards"]) for key in ("tokens", "documents")}
-        text = json.dumps(
-            {"format": FORMAT, "version": VERSION if self.has_masks else 1, **totals, **content}, indent=1
-        )
+        version = VERSION if self.has_masks else 1
+        text = json.dumps({"format": FORMAT, "version": version, **totals, **content}, indent=1)
         body = text.removesuffix("\n}").encode() + b",\n "
         return body + _ending(body)
 
