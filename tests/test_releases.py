@@ -137,7 +137,9 @@ def breaks(old, new):
 @each_release
 def test_the_public_surface_only_grows(folder):
     needs("torch")
-    assert breaks(set((folder / "surface.txt").read_text().splitlines()), release.surface(folder)) == []
+    broken = breaks(set((folder / "surface.txt").read_text().splitlines()), release.surface(folder))
+    # The one exception: the default is now "auto", which means "concat" for all data that has no loss masks.
+    assert [fact for fact in broken if not fact.endswith(": packing is 'concat' by default")] == []
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import json
 from ..errors import printable
 from ..formats import native
 from ..tools import indexing
+from . import opening
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,10 +15,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("folder", metavar="DIR", help="the folder with the files; all its splits are indexed")
     add("--format", metavar="NAME", help="parquet, arrow, vortex or jsonl, if the folder holds several")
     add("--column", metavar="NAME", help="the column with the tokens, if several could hold them")
+    opening.add_mask(add)
 
 
 def run(args: argparse.Namespace) -> None:
-    summaries = indexing.write_index(args.folder, args.format, args.column)
+    summaries = indexing.write_index(args.folder, args.format, args.column, args.mask)
     if args.json:
         print(json.dumps({"indexes": [dataclasses.asdict(summary) for summary in summaries]}))
         return

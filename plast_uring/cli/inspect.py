@@ -6,14 +6,14 @@ from typing import Any
 
 from ..dataset import Mixture, open_dataset
 from ..errors import ArgumentError, StateError, printable, trying_to
-from ..loader.samples import PACKINGS
+from ..loader.samples import PACKINGS, TOO_LONG
 from ..tools.inspection import Inspector, terminal, wording
 from . import opening
 
 _SEQ_LEN = 2048
 _OF_A_STEP = (
     *("epoch", "after", "batch_size", "world_size", "rank", "seed", "shuffle", "packing", "repeat", "drop_last"),
-    *("output", "block_samples", "lanes", "max_seq_len", "order"),
+    *("too_long", "output", "block_samples", "lanes", "max_seq_len", "order"),
 )
 
 
@@ -45,7 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--rank", type=int, metavar="N", help="default: show the rows of all ranks")
     add("--seed", type=int, metavar="N")
     add("--shuffle", choices=("full", "block", "false"))
-    add("--packing", choices=PACKINGS)
+    add("--packing", choices=("auto", *PACKINGS))
+    add("--too-long", choices=TOO_LONG)
     add("--repeat", action="store_true", default=None)
     add("--no-drop-last", dest="drop_last", action="store_false", default=None)
     add("--output", metavar="NAME", help="pairs, tokens, transformers, or fields with commas between them")

@@ -10,7 +10,7 @@ from typing import Any
 from ..dataset import is_recipe, recipe
 from ..errors import ArgumentError, printable
 
-_NAMES = ("format", "dtype", "column", "split", "eos", "bos", "storage_options")
+_NAMES = ("format", "dtype", "column", "split", "eos", "mask", "bos", "storage_options")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +21,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--split", metavar="NAME", help="such as train, for a folder that has several")
     add("--eos", type=int, metavar="ID", help="the id that ends a document, where the format does not record it")
     add("--bos", type=int, metavar="ID", help="in its place, the id that begins a document")
+    add_mask(add)
     add(
         "--tokenizer", metavar="NAME", help="a Hub name, a tokenizer.json or its folder, or bytes; ours bring their own"
     )
     add_storage_options(add)
+
+
+def add_mask(add: Any) -> None:
+    described = "the column or file that says which tokens are trained on, or none; default: the one that is there"
+    add("--mask", type=lambda name: None if name.lower() == "none" else name, default="auto", help=described)
 
 
 def add_storage_options(add: Any) -> None:

@@ -47,6 +47,10 @@ class Dataset:
         """The tokens of document `i`, with its BOS and EOS."""
         return self.read(*self._source.span(self._number(i)))
 
+    def mask(self, i: int) -> NDArray[np.bool_]:
+        """For each token of document `i`, whether it is trained on. Without loss masks, all are."""
+        return self._source.mask(*self._source.span(self._number(i)))
+
     def origin(self, i: int) -> dict[str, Any]:
         """The input `file` that document `i` came from, and its `row` there, counted from 1 as in bad_rows.jsonl."""
         if (found := self._source.origin(self._number(i))) is None:
@@ -105,6 +109,7 @@ def open_dataset(
     column: str | None = None,
     split: str | None = None,
     eos: int | None = None,
+    mask: str | None = "auto",
     bos: int | None = None,
     config: Config | arguments.PathLike | None = None,
     storage_options: StorageOptions | None = None,
@@ -119,13 +124,15 @@ def open_dataset(
         split: Such as "train" or "val", for a folder that has several.
         eos: The id that ends a document, for formats that do not record it.
         bos: In its place, the id that begins a document, as in llm.c's shards.
+        mask: The column or file that says which tokens are trained on. "auto": the one that is there. None ignores it,
+            and an `attention_mask` too.
         config: A `Config` or the path of a TOML file, for the cache and for requests.
         storage_options: For a URL: fsspec's options, such as credentials, or an fsspec filesystem.
     """
     if is_recipe(source):
         raise ArgumentError(f"{source} would be the file of a mixture, not a dataset. Pass it to Mixture.from_file.")
     options = {"format": format, "dtype": dtype, "column": column, "split": split, "storage_options": storage_options}
-    layout = formats.describe(source, resolve(config, None), **options)
+    layout = formats.describe(source, resolve(config, None), mask=mask, **options)
     markers: dict[str, Any] = {name: value for name, value in (("eos", eos), ("bos", bos)) if value is not None}
     for name, value in markers.items():
         markers[name] = arguments.integer(name, value, 0, layout.highest_id or int(np.iinfo(layout.dtype).max))

@@ -15,6 +15,7 @@ from ..files import parallel
 from ..formats import Layout, native
 from ..formats.native import origins
 from .extents import ExtentMap
+from .masks import MaskMap
 from .selection import Selection
 
 _FINGERPRINT_WINDOWS = 64
@@ -116,6 +117,13 @@ class Source:
             self._extents.read(first, first + count, tokens[place : place + count].view(np.uint8))
         return tokens
 
+    def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """For each of the tokens, whether it is trained on."""
+        trained = np.ones(stop - start, np.bool_)
+        for place, first, count in self.tokens.ranges(start, stop) if self.layout.masks else ():
+            trained[place : place + count] = self._masks.read(first, first + count)
+        return trained
+
     def span(self, document: int) -> tuple[int, int]:
         """A document's first token and its end, from the index."""
         shard, within = _find(self.shard_documents, int(self.documents.outer_of(document)))
@@ -175,6 +183,10 @@ class Source:
     @functools.cached_property
     def _extents(self) -> ExtentMap:
         return self._cut.whole._extents if self._cut else ExtentMap([self.layout], self.layout.cache)
+
+    @functools.cached_property
+    def _masks(self) -> MaskMap:
+        return self._cut.whole._masks if self._cut else MaskMap([self.layout])
 
 
 def _find(starts: NDArray[np.int64], value: int) -> tuple[int, int]:

@@ -4,18 +4,10 @@ from typing import Any
 
 from ._fields import Writer
 from .output import ROW_FIELDS, Content, Output
-from .rows import Rows
+from .rows import Rows, num_targets
 from .target import Target
 
 _CHECKED_BYTES = 2**18  # of views at a time. They should fit a core's second cache
-
-
-def num_targets(output: Output, writer: Writer) -> list[int]:
-    """That field for each step, or nothing if it is not asked for."""
-    if "num_targets" not in output.fields:
-        return []
-    counts: list[int] = writer.count_targets(output.loss_pattern).sum(axis=1).tolist()
-    return counts
 
 
 class Batches:

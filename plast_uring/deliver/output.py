@@ -106,7 +106,7 @@ class Output:
 
     @property
     def slot_row_bytes(self) -> int:
-        """The room for a row in a slot: its tokens, its loss bits, and at worst a byte of stored mask for each token."""
+        """A row's room in a slot: its tokens, its loss bits, and at worst a byte of stored mask for each token."""
         return self.row_bytes + (self.loss_bytes and self.loss_bytes + self.row_tokens + 8)
 
     @property
@@ -198,8 +198,13 @@ class Output:
             )
         self._check_ignore_index(reason)
 
+    @property
+    def holds_ignore_index(self) -> bool:
+        limits = np.iinfo(self.dtype)
+        return not self._has(_MASKED_FIELDS) or bool(limits.min <= self.ignore_index <= limits.max)
+
     def _check_ignore_index(self, reason: str) -> None:
-        if self._has(_MASKED_FIELDS) and not np.iinfo(self.dtype).min <= self.ignore_index <= np.iinfo(self.dtype).max:
+        if not self.holds_ignore_index:
             raise ArgumentError(
                 f"{reason}, marked {self.ignore_index}, which dtype {self.dtype} cannot hold. Use dtype='int32'."
             )

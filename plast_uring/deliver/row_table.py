@@ -20,9 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._fields import Writer
-from .host import num_targets
 from .output import Output
-from .rows import Rows
+from .rows import Rows, num_targets
 
 COLUMNS = ("tokens", "first", "stop", "runs_on", "sample_id", "source_id", "loss_bits")
 LINE_BYTES = 8 * len(COLUMNS)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ._fields import Writer
 from .output import Output
 
 
@@ -43,3 +44,11 @@ class Rows:
 def loss_bits_in(slot: NDArray[np.uint8], after: int, shape: tuple[int, ...], output: Output) -> Any:
     """The room for the loss bits of rows whose tokens end at the byte `after`, or None if they have none."""
     return np.ndarray((*shape, output.loss_bytes), np.uint8, slot, -(-after // 8) * 8) if output.loss_bytes else None
+
+
+def num_targets(output: Output, writer: Writer) -> list[int]:
+    """That field for each step, or nothing if it is not asked for."""
+    if "num_targets" not in output.fields:
+        return []
+    counts: list[int] = writer.count_targets(output.loss_pattern).sum(axis=1).tolist()
+    return counts

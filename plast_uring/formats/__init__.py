@@ -28,12 +28,12 @@ from ..errors import ArgumentError, DataError, PlastError
 from ..files import File, Folder, finder, remote, signatures
 from ..files.cache import Cache
 from ..files.finder import indexes
-from .layout import Boundaries, Layout, Request, Shard, Shards, made
+from .layout import AUTO, Boundaries, Layout, Request, Shard, Shards, made
 from .native import is_shard_file, manifest, shard_name
 from .tables import token_layout
 from .tables.table import Table
 
-__all__ = ["Boundaries", "Layout", "Request", "Shard", "Shards"]
+__all__ = ["AUTO", "Boundaries", "Layout", "Request", "Shard", "Shards"]
 
 _NO_CACHE = Cache(os.devnull, 0)  # tables are opened without a scan
 
@@ -83,6 +83,8 @@ def _described(module: Any, request: Request) -> Layout:
     if request.column is not None:
         raise ArgumentError(f"{request.place} is in the {module.NAME} format, without columns. Leave column out.")
     layout: Layout = module.describe(request)
+    if request.mask not in (AUTO, None, layout.masks and layout.masks.name):
+        raise ArgumentError(f"{request.place} has no mask named {request.mask!r}. Leave mask out.")
     return layout
 
 
@@ -104,18 +106,19 @@ def identify(
     dtype: DTypeLike | None = None,
     column: str | None = None,
     split: str | None = None,
+    mask: str | None = AUTO,
     storage_options: remote.StorageOptions | None = None,
 ) -> Iterator[tuple[Any, Request]]:
     """Each folder, and each run of files, with its format's module."""
     if format is not None:
         arguments.choice("format", format, modules())
-    for name, value, example in (("column", column, "input_ids"), ("split", split, "train")):
+    for name, value, example in (("column", column, "input_ids"), ("split", split, "train"), ("mask", mask, AUTO)):
         if value is not None and not isinstance(value, str):
             raise ArgumentError(f"{name} must be a name such as {example!r}, not {value!r}")
     stored = None if dtype is None else arguments.integer_dtype("dtype", dtype)
     cache = Cache(config.cache_dir, config.cache_size)
     blank = Request(
-        None, [], split, cache=cache, dtype=stored, format=format, column=column, verify=bool(config.verify)
+        None, [], split, cache=cache, dtype=stored, format=format, column=column, mask=mask, verify=bool(config.verify)
     )
     # Megatron's users name a pair of files by its prefix.
     matches = finder.expand("source", source, remote.Opener(storage_options, config), implied_suffix=".idx")
@@ -251,4 +254,6 @@ def _join(layouts: list[tuple[str, Layout]]) -> Layout:
     shards = Shards.joined([layout.shards for _, layout in layouts])
     # A conversion without a tokenizer records the highest id that it met.
     highest_id = max((layout.highest_id for _, layout in layouts if layout.highest_id is not None), default=None)
-    return dataclasses.replace(first, shards=shards, highest_id=highest_id)
+    masks = next((layout.masks for _, layout in layouts if layout.masks), None)
+    padding = next((layout.padding for _, layout in layouts if layout.padding), None)
+    return dataclasses.replace(first, masks=masks, padding=padding, shards=shards, highest_id=highest_id)

@@ -1,22 +1,22 @@
 """datatrove's `NAME.ds`: bare tokens, with their documents' ends and their width in two files beside them."""
 
 import functools
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, damaged, printable
+from ..errors import DataError, damaged
 from ..files import File, Status, finder, parallel, paths
 from . import raw
-from .layout import Boundaries, Layout, Request, Shards
+from .layout import Boundaries, Layout, Masks, Request, Shards, byte_masks
 from .tables.scan_cache import rises
 
 NAME = "datatrove"
 RANK = 1
 SUFFIXES = (".ds",)
 _SIDECARS = (".ds.index", ".ds.metadata", ".ds.loss")
+_MASKS = Masks("loss", bits=8, keep_whole=False)  # its documents are text for pretraining
 _MAX_METADATA_BYTES = 65536
 
 
@@ -36,10 +36,8 @@ def describe(request: Request) -> Layout:
     if sum(ends.file.size for ends in indexes) <= raw.CHECKED_AT_OPEN and not shards[0].is_remote:
         for ends in indexes:
             ends.boundaries()
-    if paths.exists(paths.swap_suffix(files[0], "", ".loss")):
-        message = f"{files[0]}.loss masks some tokens, and is not read: the loss will count all of them."
-        warnings.warn(printable(message), RuntimeWarning, stacklevel=4)
-    return Layout(NAME, dtype, Shards.of(shards))
+    masks = [shard.file.sidecar(".loss") if request.mask else None for shard in shards]
+    return byte_masks.beside(Layout(NAME, dtype, Shards.of(shards)), masks, _MASKS)
 
 
 def _examine(path: str) -> "tuple[np.dtype[Any] | None, _Ends | None]":

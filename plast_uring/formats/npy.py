@@ -2,6 +2,7 @@
 
 import ast
 import math
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DataError, damaged
-from ..files import File, cache, finder, parallel
+from ..files import File, cache, finder, parallel, paths
 from ..files.finder import indexes
 from . import raw
 from .layout import Layout, Request, Shard, Shards
@@ -32,8 +33,21 @@ def recognises(request: Request) -> bool:
 def describe(request: Request) -> Layout:
     with warnings.catch_warnings(action="ignore"):  # Python warns of odd escapes in a damaged header
         found = list(parallel.in_order(_shard, finder.shards(request, SUFFIXES)))
+    for mask in filter(None, (label_mask_of(shard.path) for shard, _ in found if request.mask)):
+        if paths.exists(mask):
+            raise DataError(
+                f"the mask {mask} lies beside a file with NumPy's header, and OLMo's have none. Write tokens and masks "
+                "with tofile(), or pass mask=None to ignore the masks."
+            )
     dtype = raw.one_dtype([(shard.path, dtype) for shard, dtype in found])
     return Layout(NAME, dtype, Shards.of([shard for shard, _ in found]))
+
+
+def label_mask_of(path: str) -> str | None:
+    """Where OLMo keeps the loss mask of a shard, if that is named as its fine-tuning data is."""
+    name = os.path.basename(path)
+    is_named = name.startswith("token_ids") and name.endswith(SUFFIXES)
+    return paths.swap_suffix(path, name, name.replace("token_ids", "labels_mask", 1)) if is_named else None
 
 
 def _shard(path: str) -> tuple[Shard, np.dtype[Any]]:

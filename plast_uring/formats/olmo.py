@@ -1,5 +1,6 @@
 """The shards of OLMo and dolma: bare tokens named `.npy`, with their documents' spans in a `.csv.gz` beside them."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import numpy as np
 from ..errors import DataError, damaged
 from ..files import File, finder, paths
 from . import npy, raw
-from .layout import Layout, Request, Shards
+from .layout import Layout, Masks, Request, Shards, byte_masks
 from .tables.record_batches import numbers
 from .tables.scan_cache import Documents, Scans, rises
 from .tables.scan_file import Scan
@@ -30,7 +31,10 @@ def describe(request: Request) -> Layout:
     for sidecar in request.with_suffix((_SIDECAR,)):
         if os.path.basename(sidecar).startswith("part-"):
             File.at(paths.swap_suffix(sidecar, _SIDECAR, ".npy"))  # a shard that is lost must not go unnoticed
+    all_masks = set(map(npy.label_mask_of, request.files))
+    request = dataclasses.replace(request, files=[path for path in request.files if path not in all_masks])
     files = finder.shards(request, SUFFIXES, (_SIDECAR,))
+    masks = _masks(files) if request.mask else [None] * len(files)
     sidecars = {path: paths.swap_suffix(path, ".npy", _SIDECAR) for path in files}
     spans = {path: File.at(sidecar) for path, sidecar in sidecars.items() if paths.exists(sidecar)}
     scans = Scans(
@@ -54,7 +58,14 @@ def describe(request: Request) -> Layout:
     dtype = raw.told_dtype(types, request)
     bare = raw.whole_files(files, dtype, request, described=len(spans) == len(files))
     shards = [s._replace(tokens=own.tokens, documents=own) if (own := documents.get(s.path)) else s for s in bare]
-    return Layout(NAME, dtype, Shards.of(shards))
+    return byte_masks.beside(Layout(NAME, dtype, Shards.of(shards)), masks, Masks("labels_mask", bits=8))
+
+
+def _masks(files: list[str]) -> list[File | None]:
+    """If any shard has a mask, all must."""
+    masks = list(map(npy.label_mask_of, files))
+    are_there = any(path and paths.exists(path) for path in masks)
+    return [File.at(path) if are_there and path else None for path in masks]
 
 
 def _batches(sidecar: File) -> Iterator[Any]:

@@ -15,11 +15,17 @@ _FEW_ROWS = 16  # so few prove nothing
 
 
 def on_arguments(steps: Steps) -> list[str]:
-    if steps.blend is None or steps.settings.drop_last:
-        return []
-    return [
-        "a mixture with weights never ends, so drop_last=False does nothing. To evaluate on every sample once, leave "
-        "the weights out: Mixture(sources)."
+    found, output = [], steps.output
+    if steps.blend is not None and not steps.settings.drop_last:
+        found.append(
+            "a mixture with weights never ends, so drop_last=False does nothing. To evaluate on every sample once, "
+            "leave the weights out: Mixture(sources)."
+        )
+    return found + [
+        f"{source} has loss masks, which this output or dtype cannot show, so the loss will count all tokens. Use "
+        "output='pairs' with a signed dtype, or open the data with mask=None."
+        for source in steps.data.sources
+        if source.layout.masks and not output.masked
     ]
 
 

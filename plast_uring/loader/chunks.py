@@ -10,13 +10,17 @@ from numpy.typing import NDArray
 
 from ..dataset.block_sizes import grid_for
 from ..dataset.blocks.feeder import Feeder
+from ..dataset.blocks.ranges import Grid
 from ..dataset.extents import ExtentMap
 from ..deliver import Delivery, IdCheck, Output, Rows, Writer, settle
 from ..engine import Backend, Counters, Engine, MmapEngine, Ring
 from ..errors import ArgumentError, PlastError
 from ..files.cache import Cache
 from ..order import Cursor, Schedule
+from .samples.loss import Loss, PendingBits
 from .steps import Steps
+
+_MASK_GRID = Grid(2**16)  # remote masks are fetched in blocks of so many bytes
 
 
 @dataclass
@@ -28,6 +32,8 @@ class Chunk:
     slot: NDArray[np.uint8]  # unused if the rows are a view
     good_steps: int = 0
     error: PlastError | None = None  # what is wrong with the step after those
+    pending_bits: PendingBits | None = None
+    trained: NDArray[np.int64] | None = None  # the tokens with loss in each row, for data with masks
 
     def check_segments(self, output: Output) -> None:
         if (limit := output.segment_limit) is None:
@@ -76,13 +82,17 @@ class ChunkReader:
             for own in zip(sources, firsts, strict=True)
         ]
         cache = Cache(config.cache_dir, config.cache_size)
-        self._extents = ExtentMap([source.layout for source in sources], cache, grids, bool(config.verify))
+        layouts = [source.layout for source in sources]
+        self._loss = Loss(sources, output) if output.loss_bytes else None
+        if self._loss is not None:
+            layouts, grids = [*layouts, self._loss.layout], [*grids, _MASK_GRID]
+        self._extents = ExtentMap(layouts, cache, grids, bool(config.verify))
         if schedule.shuffle == "block":
             self._extents.require_room(min(schedule.lanes, schedule.batch_size))
         self.files = self._extents.files()
         views = not settings.copy and not schedule.shuffle and not steps.names and sources[0].layout.in_place
         views &= output.dtype == output.stored_dtype and not output.needs_documents and settings.target.takes_views
-        views &= not steps.samples.is_scattered
+        views &= not steps.samples.is_scattered and self._loss is None and "loss_mask" not in output.fields
         self.backend = Backend(self.files, config, prefer_mmap=views)
         self.makes_views = views and self.backend.name == "mmap"
 
@@ -114,7 +124,7 @@ class ChunkReader:
                 return self._view(run._replace(steps=steps), *schedule.draw(cursor, steps), slot)
         source_ids, sample_ids = schedule.draw(cursor, steps)
         spans, filled, segments = self._samples.place(source_ids, sample_ids)
-        skipped, row_stride = 0, self._output.row_tokens
+        row_spans, skipped, row_stride = spans, 0, self._output.row_tokens
         is_one_run = schedule.in_order and segments is None and not self._samples.is_scattered
         in_epoch = cursor.position + sample_ids.size <= schedule.epochs.size(cursor.epoch)
         if is_one_run and in_epoch and sample_ids[-1, -1] >= 0:
@@ -122,9 +132,13 @@ class ChunkReader:
             start, stop = int(spans[0, 0]), int(spans[-1, 0] + spans[-1, 1])
             skipped, row_stride = self._extents.aligned_place(start), self._output.seq_len
             spans = np.array([[start, stop - start, skipped]], np.int64)
-        self._engine.submit(self._extents.extents(spans), slot)
+        extents = self._extents.extents(spans)
+        bits = None if self._loss is None else self._loss.start(row_spans, source_ids, slot, skipped)
+        if bits is not None:
+            extents = np.concatenate([extents, self._extents.extents(bits.spans)])
+        self._engine.submit(extents, slot)
         tokens = self._tokens(slot[skipped:], sample_ids, schedule.batch_size * row_stride, row_stride)
-        return Chunk(Rows(tokens, sample_ids, source_ids, segments), filled, slot)
+        return Chunk(Rows(tokens, sample_ids, source_ids, segments), filled, slot, pending_bits=bits)
 
     def finish(self, chunk: Chunk, delivery: Delivery) -> bool:
         """Wait for the rows, find their documents, and see to their ids. Returns False if interrupted."""
@@ -133,6 +147,7 @@ class ChunkReader:
             if not self._engine.wait():
                 return False
             settle(rows.tokens, rows.source_ids, chunk.filled, self._widths)
+            rows.loss_bits = None if chunk.pending_bits is None else chunk.pending_bits.finish()
         chunk.good_steps = len(rows.tokens)
         rows.check = IdCheck(self._highest[rows.source_ids], functools.partial(self._bad_token, rows.source_ids))
         if not delivery.checks_ids:
@@ -144,6 +159,8 @@ class ChunkReader:
         if self._sources is not None:  # so far they were editions, each of which is read as a source of its own
             rows.source_ids = self._sources[rows.source_ids]
         chunk.check_segments(self._output)
+        if rows.loss_bits is not None:
+            chunk.trained = Writer(rows, self._output.seq_len).count_targets(self._output.loss_pattern)
         return True
 
     def _bad_token(self, source_ids: NDArray[np.int64], rows: Rows, step: int) -> PlastError:

@@ -54,6 +54,9 @@ class Loader:
         repeat: An endless stream that runs on into the next epoch, and drops nothing.
         drop_last: False gives every sample once, then filler rows whose targets are -100.
         packing: "concat": sample i starts at token `i * seq_len`. "best_fit": rows of whole documents. "pad": one each.
+            "auto": what a loaded state says, else "best_fit" for a source with loss masks and "concat" for any other.
+        too_long: For a document with a loss mask that is longer than a row: "error", "drop" or "truncate".
+        ignore_index: What stands in `targets` and `labels` where there is no loss, in place of -100.
         mask_boundaries: Whether a target or label in another document than the token before it is -100. By default
             it is if a boundary field is asked for.
         pad_id: The input id in padding and filler rows. By default the EOS, else 0.
@@ -86,7 +89,9 @@ class Loader:
         world_size: int | None = None,
         repeat: bool = False,
         drop_last: bool = True,
-        packing: str = "concat",
+        packing: str = "auto",
+        too_long: str = "error",
+        ignore_index: int = -100,
         mask_boundaries: bool | None = None,
         pad_id: int | None = None,
         max_segments: int | None = None,

@@ -37,16 +37,13 @@ class Producer(Generic[Position]):
     """
 
     def __init__(self, settings: Settings, output: Output, start: Position, ring_size: int, readers: int | str) -> None:
-        if settings.target.gpu is not None:
-            try_gpu(output, settings.target)
         self.settings = settings
-        self.output = output
+        self._set_output(output)
         self._ring_size = ring_size
         self._readers = readers
         self._hand = _InHand(start)
         self._earlier_batches = 0  # than those of the chunk in hand
         self._waited_s = 0.0
-        self._steps_ahead = memory.steps_made_ahead(output, settings.target, settings.batch_size)
         self._slow_steps = 0
         self._last_taken = 0.0
         self._memory: tuple[Delivery, Ring] | None = None
@@ -114,6 +111,13 @@ class Producer(Generic[Position]):
         """At exit, end a daemon thread that still takes batches. Python reports every exception but this one."""
         if self._ended and threading.current_thread().daemon:
             raise SystemExit
+
+    def _set_output(self, output: Output) -> None:
+        """Only while there is no ring."""
+        if self.settings.target.gpu is not None:
+            try_gpu(output, self.settings.target)
+        self.output = output
+        self._steps_ahead = memory.steps_made_ahead(output, self.settings.target, self.settings.batch_size)
 
     def _hold(self, start: Position, batches: Batches | None = None, steps: int = 0) -> None:
         self._earlier_batches, self._hand = self.handed_out, _InHand(start, batches, steps)

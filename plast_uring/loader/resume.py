@@ -5,11 +5,31 @@ from collections.abc import Sequence
 
 from .. import arguments
 from ..dataset import Source
-from ..errors import StateError
+from ..errors import ArgumentError, StateError
 from ..order import Cursor, Edition, History, MixedSchedule, Schedule
 from . import state
+from .samples import PACKINGS
+from .settings import Settings
 from .state import Size, State, refuse
 from .steps import START, Steps, edition_of, keeps_short_rows, mixed, samples_for
+
+
+def packed_as(steps: Steps, saved: State) -> Steps:
+    """For packing="auto": the steps under the state's packing. It stays "auto" if that comes to the same."""
+    _compare_kind(steps, saved)
+    settings = dataclasses.replace(steps.settings, packing="auto")
+    if saved.packing in PACKINGS and not _packs_alike(steps, settings, saved):
+        settings = dataclasses.replace(settings, packing=saved.packing)
+    try:
+        return steps if settings.packing == steps.settings.packing else Steps.of(steps.data, settings)
+    except ArgumentError as error:
+        raise state.misfit([f"packing is {saved.packing!r} in the state"], f"Under that, {error}") from None
+
+
+def _packs_alike(steps: Steps, settings: Settings, saved: State) -> bool:
+    named = zip(steps.schedule.names, steps.data.sources, strict=True)
+    own = {settings.packing_for(source.layout.masks) for name, source in named if name in saved.sizes}
+    return saved.packing == settings.packing or own == {saved.packing}
 
 
 def resumed(steps: Steps, saved: State, *, same_weights: bool = False, spread: int = 0) -> tuple[Steps, Cursor]:
@@ -89,6 +109,14 @@ def _compare_kind(steps: Steps, saved: State) -> None:
             f"the state has the source {name!r}, and this mixture has not. A source keeps its name for a whole "
             "run; to stop using it, give it the weight 0."
         )
+    for source, name in enumerate(steps.schedule.names):
+        if name in saved.sizes and (name in saved.masked) != (name in steps.masked):
+            if name in saved.masked:
+                refuse([f"{_subject(steps, source)} had masks, and the data here has none or is opened with mask=None"])
+            raise state.misfit(
+                [f"{_subject(steps, source)} had no masks, and the data here has some, which release 0.1.0 ignored"],
+                "To go on as before, open the data with mask=None. To apply the masks, start without the state.",
+            )
     if saved.recipes is None:
         refuse(
             [
@@ -101,7 +129,9 @@ def _compare_kind(steps: Steps, saved: State) -> None:
 
 def _differences(steps: Steps, saved: State, window: int) -> list[str]:
     settings = steps.settings
-    own = {name: getattr(settings, name) for name in ("seed", "packing")} | {"repeat": steps.schedule.repeat}
+    own: dict[str, object] = {"seed": settings.seed, "repeat": steps.schedule.repeat}
+    if not _packs_alike(steps, settings, saved):
+        own["packing"] = steps.packing
     if settings.shuffle is not True or saved.shuffle not in ("full", "block"):
         own["shuffle"] = steps.schedule.shuffle
     if settings.order and steps.data.phases:  # without weights, the orders differ only in their samples
@@ -145,7 +175,7 @@ def _recognised(steps: Steps, source: int, size: Size, differences: list[str]) -
 
 def _compare_samples(size: Size, edition: Edition, plan: str | None, subject: str) -> None:
     if size.plan != plan:
-        refuse([f"{subject} has the same tokens in other documents: the index, eos or bos has changed"])
+        refuse([f"{subject} has the same tokens in other documents: the index, eos, bos or too_long has changed"])
     if size.samples != edition.windows:
         refuse(
             [

@@ -1,5 +1,6 @@
 """A loader's arguments, checked once."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -11,9 +12,10 @@ from ..config import Config, resolve
 from ..deliver import Output, Target, find_target
 from ..errors import ArgumentError
 from ..files.remote import StorageOptions
+from ..formats.layout import Masks
 from ..order import Schedule
 from . import ranks
-from .samples import PACKINGS, common_dtype
+from .samples import PACKINGS, TOO_LONG, common_dtype
 from .state import ORDERS
 
 
@@ -24,6 +26,7 @@ class Ids(NamedTuple):
     dtype: np.dtype[Any]
     highest: int | None
     eos: int | None
+    masks: Masks | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Settings:
     repeat: bool
     drop_last: bool
     packing: str
+    too_long: str
+    ignore_index: int
     mask_boundaries: bool | None
     pad_id: int | None
     max_segments: int | None
@@ -66,8 +71,6 @@ class Settings:
         max_seq_len = optional(arguments.integer, "max_seq_len", 1)
         if max_seq_len is not None and max_seq_len % seq_len:
             raise ArgumentError(f"max_seq_len must be a multiple of seq_len, which is {seq_len}, not {max_seq_len}")
-        if max_seq_len is not None and given["packing"] in ("best_fit", "pad"):
-            raise ArgumentError("max_seq_len needs packing='concat', since packed rows cannot be joined or cut")
         if not isinstance(given["shuffle"], bool):
             arguments.choice("shuffle (if not True or False)", given["shuffle"], ("full", "block"))
         target = find_target(given["framework"], given["device"])
@@ -84,7 +87,9 @@ class Settings:
             rank_was_found=given["rank"] is None and given["world_size"] is None and target.sharded_rank is None,
             repeat=arguments.boolean("repeat", given["repeat"]),
             drop_last=arguments.boolean("drop_last", given["drop_last"]),
-            packing=arguments.choice("packing", given["packing"], PACKINGS),
+            packing=arguments.choice("packing", given["packing"], ("auto", *PACKINGS)),
+            too_long=arguments.choice("too_long", given["too_long"], TOO_LONG),
+            ignore_index=arguments.integer("ignore_index", given["ignore_index"], -(2**31), 2**31 - 1),
             mask_boundaries=optional(arguments.boolean, "mask_boundaries"),
             pad_id=given["pad_id"],
             max_segments=optional(arguments.integer, "max_segments", 1, 2**31),
@@ -113,6 +118,12 @@ class Settings:
             drop_last=self.drop_last,
         )
 
+    def packing_for(self, masks: Masks | None) -> str:
+        """Of a source with these masks."""
+        if self.packing != "auto":
+            return self.packing
+        return "best_fit" if masks and masks.keep_whole else "concat"
+
     def output_for(self, sources: Sequence[Ids]) -> Output:
         """What batches of such tokens are made of."""
         stored_dtype = common_dtype(source.dtype for source in sources)
@@ -126,10 +137,22 @@ class Settings:
             dtype=dtype,
             id_dtype=self.target.id_dtype,
             pad_id=arguments.integer("pad_id", eos if self.pad_id is None else self.pad_id, 0, highest),
-            packed=self.packing != "concat",
+            packed=any(self.packing_for(source.masks) != "concat" for source in sources),
             mask_boundaries=self.mask_boundaries,
             max_segments=self.max_segments,
+            ignore_index=self.ignore_index,
+            masked=any(source.masks for source in sources),
         )
+        conversations = [source.name for source in sources if source.masks and source.masks.keep_whole]
+        if conversations and output.hides_loss:
+            raise ArgumentError(
+                f"{conversations[0]} has loss masks, which this output cannot show. Use output='pairs', ask for "
+                "'labels' or 'loss_mask', or open the data with mask=None to train on all tokens."
+            )
+        if not conversations and (output.hides_loss or not output.holds_ignore_index):  # advice.py warns of it
+            output = dataclasses.replace(output, masked=False)
+        if output.packed and self.max_seq_len is not None:
+            raise ArgumentError("max_seq_len needs packing='concat', since packed rows cannot be joined or cut")
         output.check(self.batch_size)
         if output.has_offsets and self.target.sharded_rank is not None:
             raise ArgumentError("cu_seqlens and max_seqlen cannot span the processes of a sharding. Use 'segment_ids'.")

@@ -8,16 +8,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import arguments
-from ..deliver import Delivery
+from ..deliver import Batches, Delivery
 from ..engine import Counters, Ring
 from ..order import Cursor, History
 from . import advice, memory, state
-from .chunks import ChunkReader
+from .chunks import Chunk, ChunkReader
 from .producer import Producer
 from .readers import Readers
-from .resume import resumed
+from .resume import packed_as, resumed
 from .steps import START, Steps
 
 
@@ -32,6 +33,8 @@ class ShardProducer(Producer[Cursor]):
         self._own_counters = Counters()  # of batch_at
         self._named_at: int | None = None  # the batches handed out when set_epoch or seek last named the epoch
         self._has_skipped = False
+        self._trained_before = np.zeros(len(steps.data.sources), np.int64)  # by source, before the chunk in hand
+        self._trained_in_hand: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None  # each row's source and count
         self._order_was_judged = False
         # Blocks are fetched and decoded by threads of their own, within limits that each further reader would multiply.
         readers = config.readers if all(layout.in_place for layout in layouts) else 1
@@ -40,6 +43,9 @@ class ShardProducer(Producer[Cursor]):
         if self._chunks.makes_views:
             self._steps_ahead = 0
         _warn(advice.on_arguments(steps))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_trained_before": self._trained(), "_trained_in_hand": None}
 
     @property
     def backend(self) -> str:
@@ -108,8 +114,13 @@ class ShardProducer(Producer[Cursor]):
         return self.steps.save(self.position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], spread: int = 0) -> None:
-        steps, cursor = resumed(self.steps, state.read(state_dict), spread=spread)
+        saved = state.read(state_dict)
+        steps = packed_as(self.steps, saved) if self.settings.packing == "auto" else self.steps
+        steps, cursor = resumed(steps, saved, spread=spread)
         chunks = self._chunks if _reads_alike(steps, self.steps) else ChunkReader(steps)
+        if steps.output != self.output:
+            self.close()
+            self._set_output(steps.output)
         if cursor.epoch != self.epoch:  # if it is the same it stays named: some trainers call set_epoch first
             self._named_at = None
         self.move(cursor)
@@ -129,7 +140,29 @@ class ShardProducer(Producer[Cursor]):
         if self.steps.names:
             drawn = self.steps.schedule.drawn(self.position)
             totals["sources"] = {name: self._given_by(i, drawn[i]) for i, name in enumerate(self.steps.names)}
+        if self.output.loss_bytes:
+            trained = self._trained().tolist()
+            totals["trained_tokens"] = sum(trained)
+            for name, count in zip(self.steps.names, trained, strict=False):
+                totals["sources"][name]["trained_tokens"] = count
         return totals
+
+    def _trained(self) -> NDArray[np.int64]:
+        """By source, the tokens with loss in the batches that were handed out."""
+        before, taken = self._trained_before, self._hand.taken
+        if self._trained_in_hand is None or not taken:
+            return before
+        sources, counts = (column[:taken].ravel() for column in self._trained_in_hand)
+        return before + np.bincount(np.maximum(sources, 0), counts, len(before)).astype(np.int64)
+
+    def _hold(self, start: Cursor, batches: Batches | None = None, steps: int = 0) -> None:
+        trained = self._trained()
+        super()._hold(start, batches, steps)
+        self._trained_before = trained
+
+    def _start_of(self, chunk: Chunk, position: Cursor) -> Cursor:
+        self._trained_in_hand = None if chunk.trained is None else (chunk.rows.source_ids, chunk.trained)
+        return position
 
     def _given_by(self, source: int, rows: int) -> dict[str, Any]:
         epochs = self.steps.schedule.rows_of(source)

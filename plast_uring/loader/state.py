@@ -37,7 +37,9 @@ class State(NamedTuple):
     seq_len: int
     first_seq_len: int
     max_seq_len: int | None
-    packing: str
+    packing: str  # "auto" if the sources differ in it
+    too_long: str
+    masked: list[str]  # the sources whose masks have shaped their samples
     seed: int
     shuffle: str | bool
     repeat: bool
@@ -51,7 +53,7 @@ class State(NamedTuple):
 
 
 _PLAIN = ("seq_len", "packing", "seed", "shuffle", "repeat", "block_samples", "lanes")
-_NEW = ("first_seq_len", "max_seq_len", "order")
+_NEW = ("first_seq_len", "max_seq_len", "order", "too_long", "masked")
 _SIZE = (str, int, int, str | None)  # the types of a `Size` after its epoch
 
 
@@ -88,6 +90,7 @@ def read(given: Any) -> State:
         recipes: list[Recipe] | None
         if given["version"] == 1:
             given = {**given, "first_seq_len": seq_len, "max_seq_len": None, "order": 1, "earlier_sizes": []}
+            given |= {"too_long": "error", "masked": []}
             recipes, drawn_before, history = [] if is_mixture else None, {}, None
         else:
             recipes = _recipes(given) or None
@@ -113,6 +116,8 @@ def read(given: Any) -> State:
             max_seq_len=given["max_seq_len"] and arguments.integer("max_seq_len", given["max_seq_len"], seq_len),
             order=arguments.integer("order", given["order"], 1, ORDERS),
             cursor=Cursor(*(arguments.integer(name, given[name]) for name in Cursor._fields)),
+            too_long=given["too_long"],
+            masked=_names(given, "masked"),
             recipes=recipes,
             drawn_before=drawn_before,
             history=history,
@@ -134,6 +139,12 @@ def _table(given: Mapping[str, Any], key: str, *kinds: Any) -> Sequence[Any]:
     ):
         raise ArgumentError(f"its {key!r} has the wrong form")
     return rows
+
+
+def _names(given: Mapping[str, Any], key: str) -> list[str]:
+    if not isinstance(given[key], list | tuple) or not all(isinstance(name, str) for name in given[key]):
+        raise ArgumentError(f"its {key!r} has the wrong form")
+    return list(given[key])
 
 
 def _recipes(given: Mapping[str, Any]) -> list[Recipe]:

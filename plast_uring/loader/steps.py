@@ -44,7 +44,8 @@ class Steps:
             raise ArgumentError("block_samples and lanes belong to shuffle='block'. Pass that, or leave them out.")
         if shuffle is True:
             shuffle = "full" if all(source.layout.is_quick_anywhere for source in sources) else "block"
-        output = settings.output_for([Ids(str(s), s.dtype, s.layout.highest_id, s.layout.eos) for s in sources])
+        ids = [Ids(str(s), s.dtype, s.layout.highest_id, s.layout.eos, s.layout.masks) for s in sources]
+        output = settings.output_for(ids)
         order, window = settings.order or data.order, settings.max_seq_len or seq_len
         samples = samples_for(sources, data, settings, output, order)
         block_samples = settings.block_samples or max(1, max(map(default_block_tokens, sources)) // window)
@@ -66,6 +67,18 @@ class Steps:
     def names(self) -> list[str]:
         """Of a mixture's sources. A lone dataset has none."""
         return self.data.names
+
+    @property
+    def packing(self) -> str:
+        """That of all sources, or "auto" if they differ."""
+        one, *others = {self.settings.packing_for(source.layout.masks) for source in self.data.sources}
+        return "auto" if others else one
+
+    @property
+    def masked(self) -> list[str]:
+        """The sources whose samples would be others under `mask=None`."""
+        named = zip(self.schedule.names, self.data.sources, strict=True)
+        return sorted(name for name, source in named if source.layout.keeps_whole or source.layout.padding)
 
     @property
     def blend(self) -> Blend | None:
@@ -121,7 +134,9 @@ class Steps:
             seq_len=self.settings.seq_len,
             first_seq_len=self.first_seq_len,
             max_seq_len=self.max_seq_len,
-            packing=self.settings.packing,
+            packing=self.packing,
+            too_long=self.settings.too_long,
+            masked=self.masked,
             seed=schedule.seed,
             shuffle=schedule.shuffle,
             repeat=schedule.repeat,
@@ -176,7 +191,8 @@ def keeps_short_rows(data: Sources, settings: Settings, order: int) -> bool:
 
 def samples_for(sources: Sequence[Source], data: Sources, settings: Settings, output: Output, order: int) -> Samples:
     short_rows = keeps_short_rows(data, settings, order)
-    return samples_of(sources, output, settings.packing, settings.config, short_rows=short_rows)
+    packings = [settings.packing_for(source.layout.masks) for source in sources]
+    return samples_of(sources, output, packings, settings.too_long, settings.config, short_rows=short_rows)
 
 
 def edition_of(samples: Samples, number: int, parts: int, first_epoch: int) -> Edition:

@@ -46,7 +46,8 @@ class Packer:
                 self._spool.write(self._buffer[:count].data)
                 self._pieces, self._tokens = self._pieces + count, int(self._buffer[count - 1])
 
-    def flush(self) -> None:
+    def flush(self, is_left_out: Callable[[NDArray[np.int64]], NDArray[np.bool_]] | None = None) -> None:
+        """`is_left_out` is given the first tokens of pieces, and says which of those get no row."""
         groups = -(-self._pieces // _GROUP_PIECES)
         if self._share_rows:
             groups = min(groups, max(1, self._tokens // (_GROUP_ROWS * self._seq_len)))
@@ -54,6 +55,10 @@ class Packer:
         for group in range(groups):
             runs = [self._read(first, run) for first in range(group * run, self._pieces, groups * run)]
             starts, ends = np.concatenate([cuts[:-1] for cuts in runs]), np.concatenate([cuts[1:] for cuts in runs])
+            if is_left_out is not None:
+                if not (kept := ~is_left_out(starts)).any():
+                    continue
+                starts, ends = starts[kept], ends[kept]
             lengths = (ends - starts).astype(np.int32)
             records, entries = _packing.pack(
                 starts, lengths, self._seq_len, self._share_rows, self.rows, self.record_bytes

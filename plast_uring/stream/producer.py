@@ -97,7 +97,7 @@ def _check(settings: Settings) -> None:
         raise ArgumentError("max_seq_len and order=2 are for token shards. Leave them out, or pretokenize the text.")
     if settings.config.verify is True:
         raise ArgumentError("verify is True, but text has no checksums. Pretokenize it, or set verify to 'auto'.")
-    if settings.packing != "concat":
+    if settings.packing_for(None) != "concat":
         raise ArgumentError(f"a TextStream has only packing='concat'. For {settings.packing!r}, pretokenize the text.")
     if settings.shuffle == "full":
         raise ArgumentError(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -160,6 +161,15 @@ class Tokenizer:
     def spelling(self, token: int) -> str:
         """As the vocabulary has it, where `decode` may change it."""
         return next((spelling for spelling, i in self.encoder().vocabulary().items() if i == token), "")
+
+    @functools.cached_property
+    def marker_ids(self) -> frozenset[int]:
+        """Those of the added tokens, special or not."""
+        if self.definition is None:
+            return self._ids - frozenset(range(256))
+        vocabulary = self.encoder().vocabulary()
+        added = (token["content"] for token in json.loads(self.definition).get("added_tokens") or ())
+        return frozenset(vocabulary[content] for content in added if content in vocabulary)
 
     @functools.cached_property
     def _ids(self) -> frozenset[int]:

@@ -8,10 +8,12 @@ from .. import formats
 from ..config import resolve
 from ..dataset import Dataset, Source, open_dataset, source_of
 from ..errors import ArgumentError
-from ..formats import Request, raw
+from ..formats import AUTO, Request, raw
 from ..formats.tables import columns
 from ..formats.tables.table import Table
 from . import json_lines
+
+_UNSET = {"mask": AUTO}  # and None for the other options
 
 
 class Contents:
@@ -23,11 +25,12 @@ class Contents:
         self.found: list[tuple[Any, Request]] = []  # each folder or run of files, with the module of its format
         self.lines: list[json_lines.LinesTable] = []
         if isinstance(source, Dataset):
-            if given := [name for name, value in options.items() if value is not None]:
+            if given := [name for name, value in options.items() if value != _UNSET.get(name)]:
                 raise ArgumentError(f"{given[0]} is for opening a path, and {source} is open. Pass it to open_dataset.")
             self.format = source_of(source).layout.format
             return
         own = {name: options.get(name) for name in ("format", "dtype", "column", "split", "storage_options")}
+        own["mask"] = options.get("mask", AUTO)
         self.found = list(formats.identify(source, resolve(options.get("config"), None), **own))
         self.format = self.found[0][0].NAME
         for module, request in self.found:

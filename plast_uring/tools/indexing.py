@@ -10,7 +10,7 @@ from ..config import Config
 from ..errors import ArgumentError, MissingError, trying_to
 from ..files import File, Folder, finder, paths
 from ..formats import identify, modules, native, shard_folders
-from ..formats.layout import Request
+from ..formats.layout import AUTO, Request
 from ..formats.native import manifest
 from ..formats.tables import columns, offline_index, scan_file, token_scan
 from ..formats.tables.scan_file import Scan
@@ -34,7 +34,9 @@ def formats() -> list[str]:
     return [*(name for name, m in modules().items() if m.RANK and hasattr(m, "tables")), json_lines.NAME]
 
 
-def write_index(place: arguments.PathLike, format: str | None, column: str | None) -> list[Summary]:
+def write_index(
+    place: arguments.PathLike, format: str | None, column: str | None, mask: str | None = AUTO
+) -> list[Summary]:
     """Index all splits: one index for each folder that holds data."""
     if format is not None:
         arguments.choice("format", format, formats())
@@ -45,13 +47,13 @@ def write_index(place: arguments.PathLike, format: str | None, column: str | Non
     has_shards = any(whole.with_suffix(module.SUFFIXES) for module in modules().values())
     below = [] if texts or has_shards else shard_folders(Folder(folder))
     if inner := [each.path for each in below if each.path != folder]:
-        return [summary for path in inner for summary in write_index(path, format, column)]
+        return [summary for path in inner for summary in write_index(path, format, column, mask)]
     if format != json_lines.NAME and (has_shards or whole.has("index.json") or whole.has(manifest.NAME)):
         ((module, request),) = identify(folder, Config(), format=format)
         if module.NAME == native.NAME:
             return [_add_checksums(request, column)]
         if module.NAME in formats():
-            return [_index_tables(module, request, column)]
+            return [_index_tables(module, request, column, mask)]
         if not module.RANK or request.candidates(module.SUFFIXES):
             raise ArgumentError(
                 f"{folder} is in the {module.NAME} format, which needs no index of ours. It opens as it is."
@@ -76,13 +78,15 @@ def _add_checksums(request: Request, column: str | None) -> Summary:
     return Summary(Folder.at(request.place) / native.manifest.NAME, native.NAME, written, documents, None, tokens)
 
 
-def _index_tables(module: Any, request: Request, column: str | None) -> Summary:
+def _index_tables(module: Any, request: Request, column: str | None, mask: str | None) -> Summary:
     folder = request.place
     if not request.has("state.json") and (files := request.candidates(module.SUFFIXES)):
         request = dataclasses.replace(request, folder=None, files=files, by_name=True)
     tables: list[Table] = module.tables(request)
     holds = "tokens" if columns.means_tokens(tables[0].columns(), column) else "rows"
-    scans = [functools.partial(token_scan.scan, t, column, None) if holds == "tokens" else _counter(t) for t in tables]
+    scans = [
+        functools.partial(token_scan.scan, t, column, None, mask) if holds == "tokens" else _counter(t) for t in tables
+    ]
     return _write(folder, module.NAME, holds, column, [table.file for table in tables], scans)
 
 

@@ -18,8 +18,8 @@ from ..files import File, Folder, finder, parallel
 from ..files.finder import indexes
 from ..formats import Layout, Request, Shard, Shards, native
 from ..formats.native import manifest
-from ..formats.tables import token_layout, token_scan
-from ..formats.tables.table import ALL, Table
+from ..formats.tables import mask_columns, token_layout, token_scan
+from ..formats.tables.table import Table
 from ..tokenizer import Tokenizer, fitting, load, stored_in
 from .contents import Contents
 from .json_lines import LinesTable
@@ -134,6 +134,8 @@ def _check_shard(layout: Layout, shard: Shard, table: Table | None, limit: int |
         _check_table(table, layout.column, report)
     if shard.documents is not None:
         report.rows = sum(map(len, documents.lengths_in(shard)))
+    if layout.masks and layout.masks.bits > 1 and shard.mask is not None:
+        _check_byte_mask(shard.mask.file)
     digest = xxhash.xxh3_64()
     for tokens in filter(len, _tokens(layout, shard, table)):
         low, high = int(tokens.min()), int(tokens.max())
@@ -156,13 +158,19 @@ def _check_shard(layout: Layout, shard: Shard, table: Table | None, limit: int |
         report.checksums += 1
 
 
+def _check_byte_mask(file: File) -> None:
+    for start in range(0, file.size, _STEP):
+        if (values := np.frombuffer(file.read(start, _STEP), np.uint8)).max() > 1:
+            raise damaged(file.path, f"byte {start + int((values > 1).argmax())} is neither 0 nor 1")
+
+
 def _tokens(layout: Layout, shard: Shard, table: Table | None) -> Iterator[NDArray[Any]]:
     """A table is decoded again: a block in the cache says nothing about the file."""
     parts: Iterable[NDArray[np.uint8]]
     if isinstance(blocks := shard.blocks, token_layout._Decoded):  # these are compared with the hashes of the scan
         parts = (part for block in range(len(blocks.starts) - 1) for part in blocks.make(block))
     elif table is not None and layout.column is not None:
-        parts = (rows.joined() for rows in table.tokens(layout.column, layout.dtype, 0, ALL))
+        parts = (rows.joined() for rows in mask_columns.unpadded(table, layout.column, layout.dtype, layout.padding))
     else:
         alone = Source(dataclasses.replace(layout, shards=Shards.of([shard])))
         starts = range(0, shard.tokens, _STEP)
@@ -177,7 +185,7 @@ def _check_lines(table: LinesTable, report: Report) -> None:
 
 def _check_by_scan(table: Table, request: Request, report: Report) -> None:
     _check_table(table, None, report)
-    token_scan.scan(table, request.column, request.dtype)
+    token_scan.scan(table, request.column, request.dtype, request.mask)
 
 
 def _check_table(table: Table, column: str | None, report: Report) -> None:

@@ -1,5 +1,6 @@
 """What makes the fields on a GPU: the kernel, JAX's compiled call, and what a batch costs the caller."""
 
+import dataclasses
 import os
 import threading
 
@@ -187,7 +188,13 @@ def test_nvrtc_compiles_the_kernel(documents, architecture):
             pytest.skip("needs NVRTC")
     cupy = needs("cupy")
     options = cupy._core.core.assemble_cupy_compiler_options((f"-arch=sm_{architecture}",))
-    for own in ({"output": ALL}, {"output": "tokens", "dtype": "stored"}, {"output": ["max_seqlen"]}):
-        source = kernel.source_for(pu.Loader(documents, **SMALL, **own)._producer.output)
+    for own in (
+        {"output": [*ALL, "loss_mask"]},
+        {"output": "pairs"},
+        {"output": "tokens", "dtype": "stored"},
+        {"output": ["max_seqlen"]},
+    ):
+        output = pu.Loader(documents, **SMALL, **own)._producer.output
+        source = kernel.source_for(dataclasses.replace(output, masked=True))
         binary, _ = cupy.cuda.compiler._NVRTCProgram(source, method="cubin").compile(options)
         assert binary.startswith(b"\x7fELF") and b"make_fields" in binary

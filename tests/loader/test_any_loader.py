@@ -3,9 +3,11 @@
 import functools
 import itertools
 import json
+import struct
 from typing import Any, NamedTuple
 
 import foreign
+import masked
 import numpy as np
 import oracle
 import pytest
@@ -35,10 +37,10 @@ def write_ours(folder, shards):
     write_documents(folder, list(itertools.chain(*shards)), cuts, shards[0][0].dtype.name, EOS)
 
 
-def write_plain(folder, shards, name):
+def write_plain(folder, shards, name, header=lambda tokens: b""):
     """Shards of bare tokens may end inside a document."""
     for number, part in enumerate(np.array_split(foreign.joined(list(itertools.chain(*shards))), len(shards))):
-        part.tofile(folder / name.format(number))
+        (folder / name.format(number)).write_bytes(header(len(part)) + part.tobytes())
 
 
 plain = functools.partial(variant, write_plain, indexed=False)
@@ -46,6 +48,7 @@ WRITERS = VARIANTS | {
     **{f"plast_uring {t}": variant(write_ours, t) for t in ("u2", "u4")},
     **{f"raw {t}": plain(t, hints={"dtype": t, "format": "raw"}, name="{}.bin") for t in ("u1", "u2", "i4", "i8")},
     "plast": plain("u4", name="pretokenized_shard_{}.bin"),
+    "litgpt": plain("u2", name="{}.bin", header=functools.partial(struct.pack, "<7sQBQ", b"LITPKDS", 1, 8)),
 }
 
 
@@ -53,13 +56,29 @@ class Source(NamedTuple):
     dataset: Any
     documents: list[list[int]]
     in_place: bool
+    has_masks: bool = False
+    keeps_whole: bool = False
 
 
 def one_of(*values):
     return st.sampled_from(values)
 
 
+def draw_masked_source(draw, folder, name, seq_len):
+    longest = draw(one_of(seq_len, seq_len // 2 + 1, 2 * seq_len), label="longest document")
+    documents, masks = masked.conversations(draw(st.integers(0, 999)), draw(one_of(30, 4)), longest)
+    masks[0][0] = False  # or it might be no mask
+    dataset = pu.open_dataset(masked.WRITERS[name](folder, documents, masks), eos=EOS)
+    documents = oracle.with_masks(documents, masks)
+    if draw(one_of(False, False, True), label="split"):
+        dataset, documents = dataset.split(1, 1)[1], oracle.split(documents, (1, 1), nearest=True)[1]
+    return Source(dataset, documents, not name.startswith("parquet"), True, name != "datatrove")
+
+
 def draw_source(draw, folder, format, seq_len):
+    with_masks = [name for name in masked.WRITERS if name.split()[0] == format]
+    if with_masks and draw(st.booleans(), label="masks"):
+        return draw_masked_source(draw, folder, draw(one_of(*with_masks), label="variant"), seq_len)
     name = draw(one_of(*(name for name in WRITERS if name.split()[0] == format)), label="variant")
     case, rng = WRITERS[name], np.random.default_rng(draw(st.integers(0, 999)))
     sizes = [*[0] * case.empty, 1, 2, seq_len // 3 + 1, seq_len // 2 + 1, seq_len, seq_len + 1, 3 * seq_len + 2]
@@ -109,19 +128,22 @@ def draw_schedule(draw, names):
 
 def draw_output(draw, sources, seq_len, padded):
     """Only what can mark its padding and masks, and hold its ids and positions."""
-    lists = st.lists(one_of(*oracle.ALL_FIELDS), min_size=1, unique=True)
-    output = draw(lists | one_of(*FORMS, oracle.ALL_FIELDS), label="output")
+    known = [*oracle.ALL_FIELDS, *oracle.LOSS_FIELDS]
+    output = draw(st.lists(one_of(*known), min_size=1, unique=True) | one_of(*FORMS, known), label="output")
+    has_masks = any(source.has_masks for source in sources)
     fields = FORMS[output] if isinstance(output, str) else output
-    if padded and set(fields) <= {"inputs", "input_ids"}:
+    hides_masks = has_masks and not {"targets", "labels", *oracle.LOSS_FIELDS} & set(fields)
+    if hides_masks or (padded and set(fields) <= {"inputs", "input_ids"}):
         output = fields = [*fields, "labels"]
     mask = draw(one_of(None, None, True, False), label="mask_boundaries")
     masks = bool(BOUNDARY_FIELDS & set(fields)) if mask is None else mask
     stored = max((source.dataset.dtype for source in sources), key=lambda dtype: np.iinfo(dtype).max)
-    ignores = (padded or masks) and {"targets", "labels"} & set(fields)
+    ignores = (padded or masks or has_masks) and {"targets", "labels"} & set(fields)
     fits = seq_len <= np.iinfo(stored).max and not (ignores and stored.kind == "u")
     dtype = draw(one_of(None, "int32", *["stored"] * (2 * fits)), label="dtype")
     options = {"output": output, "mask_boundaries": mask, "dtype": dtype, "copy": draw(st.booleans(), label="copy")}
     options |= {"pad_id": draw(one_of(None, 1)), "max_segments": draw(one_of(None, 5 * seq_len + 5))}
+    options["ignore_index"] = draw(one_of(-100, -1))
     return options, fields, masks, np.dtype({None: "int64", "stored": stored}.get(dtype, dtype))
 
 
@@ -146,26 +168,38 @@ def test_any_loader_gives_the_oracles_batches(format, tmp_path_factory, monkeypa
     seq_len = draw(one_of(7, 1, 2, 16, 33, 256), label="seq_len")
     formats = [format, *draw(st.just([]) | st.lists(one_of(*sorted(pu.formats.modules())), max_size=3), label="others")]
     sources = [draw_source(draw, folder / str(number), name, seq_len) for number, name in enumerate(formats)]
-    packing = draw(one_of("concat", "concat", "best_fit", "pad"), label="packing")
+    packing = draw(one_of("auto", "concat", "best_fit", "pad"), label="packing")
+    packings = [("best_fit" if own.keeps_whole else "concat") if packing == "auto" else packing for own in sources]
+    too_long = draw(one_of("truncate", "drop", "error"), label="too_long")
     ending = draw(one_of((False, True), (False, False), (True, True), (True, False)), label="repeat, drop_last")
     order = dict(zip(("repeat", "drop_last"), ending, strict=True))
     order["shuffle"] = draw(one_of("full", "block", False, False, True), label="shuffle")
     order["seed"] = draw(st.integers(0, 2**64 - 1), label="seed")
-    options, fields, masks, dtype = draw_output(draw, sources, seq_len, packing != "concat" or ending == (False, False))
-    options |= order | {"seq_len": seq_len, "packing": packing}
+    padded = set(packings) != {"concat"} or ending == (False, False)
+    options, fields, masks, dtype = draw_output(draw, sources, seq_len, padded)
+    options |= order | {"seq_len": seq_len, "packing": packing, "too_long": too_long}
     gpu = None
     if draw(one_of(False, True), label="through the kernel"):
         gpu, options["framework"] = Gpu(seed=draw(st.integers(0, 9))).install(monkeypatch), "cupy"
     if order["shuffle"] is True:
         order["shuffle"] = "full" if all(source.in_place for source in sources) else "block"
-    rows = [oracle.rows_of(source.documents, seq_len, packing, "targets" in fields) for source in sources]
+    kept = [
+        oracle.kept_whole(source.documents, seq_len, too_long)
+        if source.keeps_whole and own != "concat"
+        else source.documents
+        for source, own in zip(sources, packings, strict=True)
+    ]
+    rows = [
+        oracle.rows_of(texts or [], seq_len, own, "targets" in fields)
+        for texts, own in zip(kept, packings, strict=True)
+    ]
     names = draw(st.permutations(["web", "code", "math", "Books"]))[: len(sources)]
     source, schedule = sources[0].dataset, draw_schedule(draw, names) if len(sources) > 1 else None
     if schedule:
         source = pu.Mixture({name: own.dataset for name, own in zip(names, sources, strict=True)}, schedule)
     if not all(rows):
         event("too small")
-        with raises(ValueError, "too small"):
+        with raises(ValueError, "Raise seq_len" if None in kept else "too small"):
             pu.Loader(source, batch_size=1, **options)
         return
 
@@ -173,7 +207,9 @@ def test_any_loader_gives_the_oracles_batches(format, tmp_path_factory, monkeypa
         expected = oracle.batch_of(
             [None if sample < 0 else rows[number][sample] for number, sample in ids],
             seq_len,
-            packed=packing != "concat",
+            packed=[packings[number] != "concat" for number, _ in ids],
+            ignore_index=options["ignore_index"],
+            loss_of="targets" if "targets" in fields else "labels",
             mask=masks,
             pad_id=options["pad_id"] or EOS,
             max_segments=options["max_segments"],
@@ -183,6 +219,7 @@ def test_any_loader_gives_the_oracles_batches(format, tmp_path_factory, monkeypa
         assert gpu is None or gpu.faults == []
         assert oracle.as_lists(batch) == {name: expected[name] for name in fields}
         assert all(batch[name].dtype == dtype for name in fields if name in oracle.ALL_FIELDS[:6])
+        assert "loss_mask" not in fields or batch["loss_mask"].dtype == np.float32
 
     state = expected = None
     most = len(rows[0]) if ending == (False, True) and not schedule else 15  # one whole global batch must exist

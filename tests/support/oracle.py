@@ -11,6 +11,28 @@ ALL_FIELDS = [
     *("inputs", "targets", "input_ids", "labels", "position_ids", "segment_ids"),
     *("cu_seqlens", "max_seqlen", "source_ids", "sample_ids"),
 ]
+LOSS_FIELDS = ["loss_mask", "num_targets"]
+
+
+class Untrained(int):
+    """A token that a mask leaves out of the loss."""
+
+
+def with_masks(documents, masks):
+    pairs = (zip(document, mask, strict=True) for document, mask in zip(documents, masks, strict=True))
+    return [[token if trained else Untrained(token) for token, trained in own] for own in pairs]
+
+
+def kept_whole(documents, seq_len, too_long):
+    """What is left of documents with masks, or None if they are refused."""
+    if too_long == "error":
+        return documents if max(map(len, documents)) <= seq_len else None
+    return [
+        document[:seq_len]
+        for document in documents
+        if len(document) <= seq_len
+        or (too_long == "truncate" and any(type(token) is not Untrained for token in document[1:seq_len]))
+    ] or None
 
 
 def split(documents, shares, *, nearest):
@@ -57,14 +79,14 @@ def rows_of(documents, seq_len, packing, with_targets, short_row=False):
     return [([pieces[i] for i in row], None, False) for row in numbers]
 
 
-def batch_of(rows, seq_len, *, packed, mask, pad_id, max_segments=None):
-    """All fields but the ids. None stands for a filler row."""
+def batch_of(rows, seq_len, *, packed, mask, pad_id, max_segments=None, ignore_index=-100, loss_of=None):
+    """All fields but the ids. None stands for a filler row. `loss_of` names the field that `LOSS_FIELDS` follow."""
     fields, lengths = {name: [] for name in ALL_FIELDS[:6]}, []
-    for row in rows:
+    for row, is_packed in zip(rows, np.broadcast_to(packed, len(rows)), strict=True):
         pieces, following, runs_on = row or ([], None, False)
         tokens, padding = list(itertools.chain(*pieces)), seq_len - sum(map(len, pieces))
         targets = [*tokens[1:], following][: len(tokens)]
-        if mask or packed:
+        if mask or is_packed:
             targets = [token for piece in pieces for token in (*piece[1:], -100)]
             targets[-1:] = [following] if runs_on else targets[-1:]
         labels = [token for piece in pieces for token in (-100, *piece[1:])] if mask else tokens
@@ -78,6 +100,11 @@ def batch_of(rows, seq_len, *, packed, mask, pad_id, max_segments=None):
         ):
             fields[name].append(values + [fill] * padding)
         lengths += [*map(len, pieces), *([padding] if padding else [])]
+    for name in ("targets", "labels"):
+        counted = [[float(value != -100 and type(value) is not Untrained) for value in row] for row in fields[name]]
+        fields[name] = np.where(counted, fields[name], ignore_index).tolist()
+        if name == loss_of:
+            fields |= {"loss_mask": counted, "num_targets": int(np.sum(counted))}
     padded = lengths + [0] * ((max_segments or 0) - len(lengths))
     return fields | {"cu_seqlens": np.cumsum([0, *padded]).tolist(), "max_seqlen": max(lengths)}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,18 @@ from ...files.finder import Selection
 from .made import Seam
 from .shards import Blocks, Boundaries, DocumentIndex, Runs, Shard, Shards
 
-__all__ = ["Blocks", "Boundaries", "DocumentIndex", "Layout", "Request", "Runs", "Shard", "Shards"]
+__all__ = ["AUTO", "Blocks", "Boundaries", "DocumentIndex", "Layout", "Masks", "Request", "Runs", "Shard", "Shards"]
+
+
+AUTO = "auto"  # for `mask`: the one that is there
+
+
+class Masks(NamedTuple):
+    """What the loss masks of a dataset's shards have in common."""
+
+    name: str
+    bits: int = 1  # for each token: 1, or 8 where each has a byte
+    keep_whole: bool = True  # the documents are conversations, and a part of one makes no sense
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,8 @@ class Layout:
     column: str | None = None
     cache: Cache | None = None  # for reading without a loader
     tokenizer: Mapping[str, Any] | None = None  # what our manifest says about it
+    masks: Masks | None = None  # None: all tokens are trained on
+    padding: str | None = None  # the column that marks padding which was left out of the shards' tokens
 
     @property
     def in_place(self) -> bool:
@@ -60,6 +73,10 @@ class Layout:
             )
 
     @property
+    def keeps_whole(self) -> bool:
+        return self.masks is not None and self.masks.keep_whole
+
+    @property
     def block_tokens(self) -> int:
         """The tokens that are typically made at once, or 0. A block shuffle's blocks should be no smaller."""
         made = [(s.tokens, len(s.blocks.starts) - 1) for s in self.shards.unusual.values() if s.blocks is not None]
@@ -75,3 +92,4 @@ class Request(Selection):
     format: str | None = None
     verify: bool = True  # False: checksums are not looked for
     column: str | None = None
+    mask: str | None = AUTO

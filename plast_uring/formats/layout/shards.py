@@ -89,6 +89,8 @@ class Shard(NamedTuple):
     blocks: Blocks | None = None
     digest: str | None = None  # of a sample of the tokens, taken by a scan. Saved states depend on it
     block_checksums: Checksums | None = None
+    # Which tokens are trained on, as a shard of bytes that `Layout.masks` describes. None: all.
+    mask: "Shard | None" = None
 
     @property
     def file(self) -> File:

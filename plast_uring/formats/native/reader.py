@@ -11,7 +11,7 @@ from ...files import Folder, file_list, finder
 from ...files.crc import size_for
 from ...files.file_list import FileList, Sidecars
 from ...files.publish import WORK_FOLDER
-from ..layout import Layout, Request, Shards
+from ..layout import Layout, Masks, Request, Shards
 from . import manifest, megatron_index
 from .folder import shard_name
 from .manifest import CHECKSUMS, INDEX, MASK, TOKENS
@@ -38,17 +38,25 @@ def describe(request: Request) -> Layout:
         )
     content, columns = manifest.read_apart(folder)
     dtype, vocabulary = np.dtype(content.dtype), content.tokenizer["vocabulary_sha256"]
-    found = shards(folder, columns, dtype.itemsize, content.boundaries, request.verify)
+    masks = Masks("mask") if request.mask is not None and any(columns.mask_xxh3) else None
+    found = shards(folder, columns, dtype.itemsize, content.boundaries, request.verify, masks is not None)
+    markers = content.bos, content.eos
     return Layout(
-        NAME, dtype, found, content.highest_id, content.bos, content.eos, vocabulary, tokenizer=content.tokenizer
+        NAME, dtype, found, content.highest_id, *markers, vocabulary, tokenizer=content.tokenizer, masks=masks
     )
 
 
-def shards(folder: Folder, columns: manifest.Columns, width: int, with_documents: bool, verify: bool) -> Shards:
+def shards(
+    folder: Folder, columns: manifest.Columns, width: int, with_documents: bool, verify: bool, masked: bool = False
+) -> Shards:
     tokens, counts = np.array(columns.tokens, np.int64), np.array(columns.documents, np.int64)
     files = shard_files(folder, columns, file_sizes(columns, width), verify)
     indexes = _Indexes(files[INDEX], counts, tokens, width) if with_documents else None
-    return Shards.plain(files[TOKENS], tokens, 0, indexes, columns.xxh3)
+    found = Shards.plain(files[TOKENS], tokens, 0, indexes, columns.xxh3)
+    if not masked:
+        return found
+    masks = Shards.plain(files[MASK], files[MASK].sizes, checksums=columns.mask_xxh3)
+    return Shards.of([shard._replace(mask=mask) for shard, mask in zip(found, masks, strict=True)])
 
 
 def file_sizes(columns: manifest.Columns, width: int) -> dict[str, NDArray[np.int64]]:

@@ -13,6 +13,8 @@ Way = tuple[str, ...]  # to a column, through nested fields
 Holds = Literal["tokens", "text", "bytes", "binary", "columns", "other"]
 TEXT = "text"  # the name of the column that is taken unasked
 PACKED_LENGTHS = "seq_lengths"  # TRL's column with the documents of each packed row
+PADDING, LABELS = "attention_mask", "labels"
+LOSS_COLUMNS = (LABELS, "assistant_masks", "completion_mask", "loss_mask")  # these say which tokens are trained on
 _NEVER_TOKENS = ("token_type_ids", "position_ids", "segment_ids", PACKED_LENGTHS)  # nor is any mask
 _MAX_LISTED = 30
 SAMPLED_ROWS = 100  # the first rows decide
@@ -125,6 +127,7 @@ def choose_tokens(path: str, columns: Mapping[str, Column], wanted: str | None, 
     if wanted is None:
         fitting = [name for name, column in columns.items() if column.holds == "tokens"]
         fitting = [name for name in fitting if name not in _NEVER_TOKENS and not name.endswith("mask")]
+        fitting = [name for name in fitting if name not in LOSS_COLUMNS] or fitting
         fitting = fitting or [name for name, column in columns.items() if column.holds == "bytes"]
         if len(fitting) > 1:
             raise ArgumentError(f"several columns of {path} could hold the tokens. Pass column=. It has {listing}.")

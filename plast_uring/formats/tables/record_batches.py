@@ -87,6 +87,8 @@ class RecordBatchTable(Table):
             raise DataError(
                 f"{self.file.path} has a null in column {column!r}, row {first_row + row} (from 0). Remove such rows."
             )
+        if not str(values.type).startswith(("int", "uint")):  # a mask
+            values = values.cast("uint8" if str(values.type) == "bool" else "double")
         tokens = numbers(values)
         lengths = lengths.astype(np.int64)
         base = None

@@ -12,22 +12,23 @@ from ... import arguments
 from ...errors import ArgumentError, DataError
 from ...files import cache
 from ...files.finder import indexes
-from ..layout import Layout, Request, Shard, Shards, bare, made
-from . import offline_index, token_scan
+from ..layout import Layout, Masks, Request, Shard, Shards, bare, made
+from . import mask_columns, offline_index, token_scan
 from .scan_cache import Documents, Scans, StoredScans, parsing, rises
 from .table import Table
 
-_SCAN_VERSION = 2  # in the cache's key. It rises when a scan finds more
+_SCAN_VERSION = 3  # in the cache's key. It rises when a scan finds more
+_MASK_BLOCK_BYTES = 2**20
 
 
 def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
     files = [table.file for table in tables]
     scans = Scans(
         files,
-        [name, _SCAN_VERSION, request.column, str(request.dtype), [table.settings for table in tables]],
-        [functools.partial(token_scan.scan, table, request.column, request.dtype) for table in tables],
+        [name, _SCAN_VERSION, request.column, request.mask, str(request.dtype), [table.settings for table in tables]],
+        [functools.partial(token_scan.scan, table, request.column, request.dtype, request.mask) for table in tables],
         request.cache,
-        functools.partial(_from_index, name, tables, request.column, request.folder is not None),
+        functools.partial(_from_index, name, tables, request.column, request.mask, request.folder is not None),
     )
     results = scans.results
     with parsing(results.path):
@@ -41,22 +42,45 @@ def describe(name: str, tables: Sequence[Table], request: Request) -> Layout:
                     f"{first_path} and {path} differ in the column of their tokens ({first['column']!r} and "
                     f"{facts['column']!r}). Pass column=."
                 )
+            if (own := facts.get("loss_columns", [])) != first.get("loss_columns", []):
+                raise ArgumentError(
+                    f"{first_path} and {path} differ in their masks ({first['loss_columns']} and {own}). Open them "
+                    "separately, or pass mask=None to ignore the masks."
+                )
         names = {facts["dtype"] for _, facts in filled}
         types = {own: arguments.integer_dtype(f"the type in {results.path}", own) for own in names}
         dtype, shards = made.common_dtype(types.values()), []
         for number, table in enumerate(tables):
             stored = types.get(scans.facts(number)["dtype"], dtype)
-            shards.append(made.widened(_shard(table, scans, number, stored), stored, dtype))
+            shard = made.widened(_shard(table, scans, number, stored), stored, dtype)
+            shards.append(shard._replace(mask=_mask(shard, scans, number) if request.mask else None))
+        masks = Masks(" & ".join(first["loss_columns"])) if any(shard.mask for shard in shards) else None
+        padding = next((facts["padding"] for _, facts in filled if facts.get("padding")), None)
         for path, facts in [(path, facts) for path, facts in filled if facts.get("likelier_bits")][:1]:
             bare.warn_of_width(path, dtype, facts["likelier_bits"])
-    return Layout(name, dtype, Shards.of(shards), column=first["column"])
+    return Layout(name, dtype, Shards.of(shards), column=first["column"], masks=masks, padding=padding)
 
 
-def _from_index(name: str, tables: Sequence[Table], column: str | None, whole: bool) -> StoredScans | None:
-    """An index of release 0.1 took each row for one document, so it cannot serve rows that are packed."""
+def _from_index(
+    name: str, tables: Sequence[Table], column: str | None, mask: str | None, whole: bool
+) -> StoredScans | None:
+    """An index of release 0.1 took each row for one document, and knew no masks. So it cannot serve all tables."""
     results = offline_index.for_tokens(name, [table.file for table in tables], column, whole)
-    is_old = results is not None and not any("documents" in facts for facts in results.entries)
-    return None if is_old and token_scan.is_packed(tables[0]) else results
+    if results is None:
+        return None
+    if "mask" not in (first := results.entries[0]):
+        is_plain = not token_scan.is_packed(tables[0]) and not any(mask_columns.find(tables[0], first["column"], mask))
+        return results if is_plain else None
+    has_padding = any(facts["padding"] for facts in results.entries)
+    return results if mask == first["mask"] or (mask is None and not has_padding) else None
+
+
+def _mask(shard: Shard, scans: Scans, number: int) -> Shard | None:
+    if (place := scans.facts(number)["arrays"].get("mask")) is None:
+        return None
+    size, digest = -(-shard.tokens // 8), str(place[2])
+    bits = _ScannedBits(scans, number, size, cache.key("mask", size, digest, shard.path, shard.file.stamp))
+    return Shard(shard.path, shard.status, size, blocks=bits, digest=digest)
 
 
 def _shard(table: Table, scans: Scans, number: int, dtype: np.dtype[Any]) -> Shard:
@@ -75,7 +99,7 @@ def _shard(table: Table, scans: Scans, number: int, dtype: np.dtype[Any]) -> Sha
 
         blocks = scans.array(number, "blocks", fits).reshape(3, -1).copy()
         key = cache.key(file.path, file.stamp, facts["column"], dtype.name, blocks.tolist())
-        return shard._replace(blocks=_Decoded(table, facts["column"], dtype, key, blocks))
+        return shard._replace(blocks=_Decoded(table, facts["column"], facts.get("padding"), dtype, key, blocks))
     offset, regular = indexes.count(facts, "offset"), None
     if "regular" in facts:
         run, stride = regular = indexes.count(facts["regular"], 0), indexes.count(facts["regular"], 1)
@@ -87,6 +111,24 @@ def _shard(table: Table, scans: Scans, number: int, dtype: np.dtype[Any]) -> Sha
     if regular or "runs" in facts["arrays"]:
         shard = shard._replace(runs=_Runs(regular, scans, number, tokens, dtype.itemsize, file.size))
     return shard._replace(offset=offset)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _ScannedBits:
+    """A table's loss mask, as blocks that are copied from its scan."""
+
+    scans: Scans
+    number: int
+    size: int
+    key: str
+
+    @property
+    def starts(self) -> NDArray[np.int64]:
+        return np.append(np.arange(0, self.size, _MASK_BLOCK_BYTES), self.size)
+
+    def make(self, block: int) -> Iterator[NDArray[np.uint8]]:
+        words = self.scans.array(self.number, "mask", lambda found: len(found) == -(-self.size // 8))
+        yield words.view(np.uint8)[self.starts[block] : self.starts[block + 1]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +156,7 @@ class _Decoded:
 
     table: Table
     column: str
+    padding: str | None
     dtype: np.dtype[Any]
     key: str
     blocks: NDArray[np.int64]
@@ -125,7 +168,7 @@ class _Decoded:
     def make(self, block: int) -> Iterator[NDArray[np.uint8]]:
         (start, stop), (byte, end), (expected, _) = self.blocks[:, block : block + 2].tolist()
         digest = token_scan.BlockHash()
-        for rows in self.table.tokens(self.column, self.dtype, start, stop):
+        for rows in mask_columns.unpadded(self.table, self.column, self.dtype, self.padding, start, stop):
             tokens = digest.add(rows)
             if (byte := byte + len(tokens)) > end:
                 break

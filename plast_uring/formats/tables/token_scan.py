@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ...errors import DataError
 from ...files import File, parallel, remote
-from ..layout import bare
+from ..layout import AUTO, bare
+from . import mask_columns
 from .columns import PACKED_LENGTHS, choose_tokens
 from .scan_file import Scan
 from .table import ALL, Table, TokenRows
@@ -36,10 +37,20 @@ class BlockHash:
         return (self._tokens.intdigest() ^ self._lengths.intdigest()) >> 1
 
 
-def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None) -> Scan:
+def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None, mask: str | None = AUTO) -> Scan:
     column = choose_tokens(table.file.path, table.columns(), column, dtype)
-    outline = table.outlined() if remote.is_url(table.file.path) else None  # it spares the download
-    parts = (rows for rows in (outline or table).tokens(column, dtype, 0, ALL) if len(rows.lengths))
+    found = mask_columns.find(table, column, mask)
+    if found.padding and not mask_columns.has_zeros(table, found.padding, dtype):
+        found = found._replace(padding=None)
+    facts, arrays = _scan_tokens(table, column, dtype, found.padding)
+    if (bits := mask_columns.loss_bits(table, column, dtype, found)) is not None:
+        arrays["mask"] = bits
+    return Scan(facts | {"mask": mask, "padding": found.padding, "loss_columns": found.loss}, arrays)
+
+
+def _scan_tokens(table: Table, column: str, dtype: np.dtype[Any] | None, padding: str | None) -> Scan:
+    outline = table.outlined() if remote.is_url(table.file.path) and not padding else None  # it spares the download
+    parts = (rows for rows in mask_columns.unpadded(outline or table, column, dtype, padding) if len(rows.lengths))
     first = next(parts, None)
     if first is None:
         facts = {"column": column, "dtype": None, "rows": 0, "tokens": 0, "digest": "empty"}
@@ -49,7 +60,7 @@ def scan(table: Table, column: str | None, dtype: np.dtype[Any] | None) -> Scan:
     where = _blocks(counted) if first.base is None else _runs(counted)
     if where is None:  # only some batches are compressed
         tally = _Tally(table.file.path, first.dtype)
-        where = _blocks(tally.count(table.tokens(column, dtype, 0, ALL)))
+        where = _blocks(tally.count(mask_columns.unpadded(table, column, dtype, padding)))
     documents = np.cumsum(np.concatenate(tally.lengths))
     tally.digest.update(documents.data)
     facts = {"column": column, "dtype": first.dtype.name, "rows": tally.rows, "tokens": int(documents[-1])}

@@ -14,11 +14,19 @@ from .plan import PackingPlan
 
 
 class Packed(Samples):
-    def __init__(self, sources: Sequence[Source], output: Output, packing: str, cache_dir: str) -> None:
+    def __init__(
+        self, sources: Sequence[Source], output: Output, packings: Sequence[str], too_long: str, cache_dir: str
+    ) -> None:
+        """A source whose packing is "concat" gets no plan, and has no rows here."""
         super().__init__(sources, output)
-        self._plans = [PackingPlan(source, packing, output.seq_len, cache_dir) for source in sources]
-        self.counts = [plan.rows for plan in self._plans]
-        self.plans = [plan.digest for plan in self._plans]
+        self._plans = {
+            number: PackingPlan(source, packing, output.seq_len, cache_dir, too_long)
+            for number, (source, packing) in enumerate(zip(sources, packings, strict=True))
+            if packing != "concat"
+        }
+        self.counts, self.plans = [0] * len(sources), [None] * len(sources)
+        for number, plan in self._plans.items():
+            self.counts[number], self.plans[number] = plan.rows, plan.digest
 
     def for_one_thread(self) -> Self:
         return self
@@ -26,22 +34,20 @@ class Packed(Samples):
     def _place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
         mended = set()
         while True:
-            table = [  # rows of `Plan` in order/_packing.pyx
-                (plan.address, plan.record_bytes, plan.rows, first, source.num_tokens, source.dtype.itemsize)
-                for plan, first, source in zip(self._plans, self.first_tokens.tolist(), self.sources, strict=True)
-            ]
-            found = order.unpack(
-                np.array(table, np.int64), source_ids, sample_ids, self._output.seq_len, self._output.row_bytes
-            )
+            table = np.zeros((len(self.sources), 6), np.int64)  # rows of `Plan` in order/_packing.pyx
+            for number, plan in self._plans.items():
+                first, tokens = self.first_tokens[number], self.sources[number].num_tokens
+                table[number] = plan.address, plan.record_bytes, plan.rows, first, tokens, self._widths[number]
+            found = order.unpack(table, source_ids, sample_ids, self._output.seq_len, self._output.row_bytes)
             if not isinstance(found, int):
                 break
             if found in mended:
                 raise self._plans[found].failure()
-            self._plans[found].mend(table[found][0])
+            self._plans[found].mend(int(table[found, 0]))
             mended.add(found)
         spans, first, ends, filled = found
         return Placement(spans, filled, Segments(first, ends, np.zeros(len(filled), np.uint8)))
 
     def tokens_in(self, source: int, samples: int) -> int:
         """By the mean of the source's rows."""
-        return samples * self.sources[source].num_tokens // self.counts[source]
+        return samples * self._plans[source].tokens // self.counts[source]

@@ -22,11 +22,12 @@ from ..._memory import mapped_file
 from ...dataset import Source, documents
 from ...errors import DataError, PlastError, trying_to
 from ...files import lock
+from .too_long import tokens_left_out
 
-VERSION = 1
+VERSION = 2
 _ABANDONED_S = 24 * 3600  # a draft that nobody has written to for so long is from a killed process
 _MAGIC = b"plast_uring plan"
-_TRAILER = struct.Struct("<16sQQQ8s")  # magic, version, rows, record bytes, XXH3 of the records
+_TRAILER = struct.Struct("<16sQQQQ8s")  # magic, version, rows, their tokens, record bytes, XXH3 of the records
 _TAIL_BYTES = _TRAILER.size + 8  # with the XXH3 of the trailer and the file's name
 _STEP_ROWS = 4096
 _TRIES = 3  # the folder may be deleted while a plan is made
@@ -35,9 +36,13 @@ _TRIES = 3  # the folder may be deleted while a plan is made
 class PackingPlan:
     """Maps the plan of a dataset, after making it if the cache has none. A copy in another process does the same."""
 
-    def __init__(self, source: Source, packing: str, seq_len: int, cache_dir: str) -> None:
-        self._arguments = source, packing, seq_len, cache_dir
-        name = xxhash.xxh3_128_hexdigest(documents.identity(source).encode())
+    def __init__(self, source: Source, packing: str, seq_len: int, cache_dir: str, too_long: str) -> None:
+        self._arguments = source, packing, seq_len, cache_dir, too_long
+        identity = documents.identity(source)
+        if source.layout.keeps_whole:
+            masks = (shard.mask for shard in source.layout.shards)
+            identity += repr((too_long, [mask and (mask.checksum or mask.digest or mask.file.stamp) for mask in masks]))
+        name = xxhash.xxh3_128_hexdigest(identity.encode())
         self._path = os.path.join(cache_dir, "plans", f"{name}-{packing}-{seq_len}.v{VERSION}")
         self._mappings: list[Any] = []  # another thread may still read an old one
         self.digest = ""
@@ -68,7 +73,7 @@ class PackingPlan:
                         if self._load(thoroughly):
                             return
                         _remove_abandoned_drafts(Path(self._path).parent)
-                        self._make(*self._arguments[:3])
+                        self._make()
                     if self._load(thoroughly):
                         return
                 except OSError as error:
@@ -88,7 +93,7 @@ class PackingPlan:
             return False
         if tail != self._with_checksum(tail[: _TRAILER.size]):
             return False
-        _, _, rows, record_bytes, digest = _TRAILER.unpack_from(tail)
+        _, _, rows, tokens, record_bytes, digest = _TRAILER.unpack_from(tail)
         if record_bytes + 8 * rows + _TAIL_BYTES != size or self.digest not in ("", digest.hex()):
             return False
         if thoroughly and not self._rows_are_sound(content.ctypes.data):
@@ -96,12 +101,13 @@ class PackingPlan:
         self._mappings.append(content)
         self.address: int = content.ctypes.data
         self.rows: int = rows
+        self.tokens: int = tokens
         self.record_bytes: int = record_bytes
         self.digest = digest.hex()
         return True
 
     def _rows_are_sound(self, address: int) -> bool:
-        source, _, seq_len, _ = self._arguments
+        source, _, seq_len, *_ = self._arguments
         table = np.array([(address, self.record_bytes, self.rows, 0, source.num_tokens, 1)], np.int64)
         parts = (np.arange(row, min(self.rows, row + _STEP_ROWS))[None] for row in range(0, self.rows, _STEP_ROWS))
         return not any(isinstance(order.unpack(table, np.zeros_like(ids), ids, seq_len, 0), int) for ids in parts)
@@ -109,7 +115,9 @@ class PackingPlan:
     def _with_checksum(self, trailer: bytes) -> bytes:
         return trailer + xxhash.xxh3_64_digest(trailer + os.fsencode(os.path.basename(self._path)))
 
-    def _make(self, source: Source, packing: str, seq_len: int) -> None:
+    def _make(self) -> None:
+        source, packing, seq_len, _, too_long = self._arguments
+        left_out = tokens_left_out(source, seq_len, too_long)
         digest, unfinished = xxhash.xxh3_64(), f"{self._path}.{uuid.uuid4().hex}.unfinished"
         try:
             with open(unfinished, "wb") as file, tempfile.TemporaryFile(dir=os.path.dirname(unfinished)) as table:
@@ -122,10 +130,11 @@ class PackingPlan:
                 packer = order.Packer(seq_len, packing == "best_fit", write, os.path.dirname(unfinished))
                 for ends in documents.ends(source):
                     packer.add(ends)
-                packer.flush()
+                packer.flush(left_out.has if left_out.size else None)
                 table.seek(0)
                 shutil.copyfileobj(table, file)
-                trailer = _TRAILER.pack(_MAGIC, VERSION, packer.rows, packer.record_bytes, digest.digest())
+                tokens = source.num_tokens - left_out.size
+                trailer = _TRAILER.pack(_MAGIC, VERSION, packer.rows, tokens, packer.record_bytes, digest.digest())
                 file.write(self._with_checksum(trailer))
                 file.flush()
                 os.fsync(file.fileno())

@@ -1,6 +1,7 @@
 """Packing by concatenation: sample i starts at token `i * seq_len`."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -18,16 +19,19 @@ from .indexes import MappedIndexes
 class Windows(Samples):
     _indexes: MappedIndexes
 
-    def __init__(self, sources: Sequence[Source], output: Output, short_rows: bool, verify: bool) -> None:
+    def __init__(
+        self, sources: Sequence[Source], output: Output, short_rows: bool, verify: bool, own: Sequence[bool]
+    ) -> None:
+        """`own` says which of the sources are cut into windows."""
         super().__init__(sources, output)
         self._verify = verify
         inputs = [max(0, source.num_tokens - (output.row_tokens - output.seq_len)) for source in sources]
         self.counts = [-(-count // output.seq_len) if short_rows else count // output.seq_len for count in inputs]
         self.keeps_short_rows = short_rows
-        self.has_short_rows = short_rows and any(count % output.seq_len for count in inputs)
+        self.has_short_rows = short_rows and any(count % output.seq_len for count in itertools.compress(inputs, own))
         self._input_ends = self.first_tokens + inputs
         self.plans = [None] * len(sources)
-        self._needs_documents = output.needs_documents
+        self._needs_documents = output.needs_boundaries
         if self._needs_documents:
             self._shards = Shards.joined([source.layout.shards for source in sources])
             self._starts = self._shards.starts
@@ -45,7 +49,7 @@ class Windows(Samples):
 
     def segments(self, rows: Rows) -> Segments | None:
         if not self._needs_documents:
-            return self._whole_rows(rows) if self.keeps_short_rows or rows.sample_ids[-1, -1] < 0 else None
+            return self._whole_rows(rows) if self.keeps_short_rows or rows.sample_ids.min() < 0 else None
         return self._cut(rows.tokens, rows.source_ids, rows.sample_ids)
 
     def _cut(self, tokens: NDArray[Any], source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Segments:

@@ -11,6 +11,7 @@ from ... import arguments, formats, progress
 from ...dataset import Dataset, documents, source_of
 from ...errors import ArgumentError, trying_to
 from ...files import durable, publish, remote
+from ...formats.tables import columns
 from ...tokenizer import load, of_dataset
 from . import folder, to_llmc, to_native, to_parquet, to_plast
 from .reading import STEP, Conversion, SourcePass
@@ -44,6 +45,11 @@ def convert(
     """Write the same tokens into a folder or URL. `shard_size` counts them uncompressed; None gives one shard."""
     dataset = source_of(data)
     module = FORMATS[arguments.choice("to", to, FORMATS)]
+    if dataset.layout.keeps_whole and module is not to_native:
+        raise ArgumentError(
+            f"{dataset} has loss masks, which the {to} format cannot hold, so a model would be trained on the prompts "
+            f"too. Convert to {to_native.NAME}, or pass mask=None to leave the masks out."
+        )
     shard_bytes = arguments.MAX_INT if shard_size is None else arguments.size("shard_size", shard_size, 4)
     known = of_dataset(dataset.layout, None if tokenizer is None else load(tokenizer))
     definition = known.definition if known and module is to_native else None
@@ -103,8 +109,12 @@ def _dtype(conversion: Conversion, module: Any, wanted: str | None) -> np.dtype[
 
 def _notes(conversion: Conversion, module: Any) -> list[str]:
     dataset, layout, notes = conversion.dataset, conversion.dataset.layout, []
-    if (table := formats.table_of(layout, layout.shards[0])) and (others := set(table.columns()) - {layout.column}):
+    masks = (columns.PADDING, *columns.LOSS_COLUMNS, layout.masks.name) if layout.masks else ()
+    written = {layout.column, layout.padding, *masks}
+    if (table := formats.table_of(layout, layout.shards[0])) and (others := set(table.columns()) - written):
         notes.append(f"Only the column {layout.column!r} was written, and not {', '.join(map(repr, sorted(others)))}.")
+    if layout.masks and not layout.keeps_whole:
+        notes.append("The source's loss masks were not written, so all tokens will be trained on.")
     if module in (to_native, to_parquet) and not documents.are_known(dataset):
         result = f"a row is up to {module.WINDOW:,} tokens" if module is to_parquet else "the output records none"
         notes.append(f"The source does not record documents, so {result}. --eos cuts it after each such id.")

@@ -40,6 +40,7 @@ class Stretch(NamedTuple):
     shard: int
     lengths: NDArray[np.int64]
     tokens: Iterator[NDArray[Any]]  # in parts of the output's type, to be used up before the next stretch
+    masks: Iterator[NDArray[np.bool_]]  # likewise, for a format that keeps them
 
 
 class SourcePass:
@@ -65,7 +66,7 @@ class SourcePass:
                 room = min(STEP, max(0, shard_tokens - filled))
                 stop = max(first + 1, int(np.searchsorted(ends, start + room, "right")))
                 end = int(ends[stop - 1])
-                yield Stretch(shard, lengths[first:stop], self._tokens(start, end))
+                yield Stretch(shard, lengths[first:stop], self._tokens(start, end), self._masks(start, end))
                 filled, start, first = filled + end - start, end, stop
             self.documents += len(lengths)
 
@@ -77,6 +78,9 @@ class SourcePass:
         for start in range(0, total, step):
             stop = min(start + step, total)
             yield np.diff(np.arange(start, stop, window), append=stop)
+
+    def _masks(self, start: int, stop: int) -> Iterator[NDArray[np.bool_]]:
+        return (self._dataset.mask(at, min(at + STEP, stop)) for at in range(start, stop, STEP))
 
     def _tokens(self, start: int, stop: int) -> Iterator[NDArray[Any]]:
         conversion = self._conversion

@@ -22,7 +22,8 @@ def writes(name: str) -> bool:
 def write(draft: Path, stretches: Iterable[Stretch], conversion: Conversion) -> native.ShardEntry:
     with native.ShardWriter(str(draft.parent), draft.name, conversion.dtype) as writer:
         for stretch in stretches:
-            writer.write(stretch.tokens, stretch.lengths)
+            masks = stretch.masks if conversion.dataset.layout.keeps_whole else None
+            writer.write(stretch.tokens, stretch.lengths, masks)
         return writer.finish()[0]
 
 

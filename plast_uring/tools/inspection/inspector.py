@@ -28,7 +28,7 @@ class Inspector:
         data: A `Dataset`, or whatever `open_dataset` takes; also a table of text, for its rows. Of a `Mixture` or
             its file, only steps can be seen.
         tokenizer: For decoding, in any form that `pretokenize` takes. A dataset of ours brings its own.
-        format, dtype, column, split, eos, bos, config, storage_options: As for `open_dataset`.
+        format, dtype, column, split, eos, bos, mask, config, storage_options: As for `open_dataset`.
     """
 
     def __init__(
@@ -41,12 +41,13 @@ class Inspector:
         column: str | None = None,
         split: str | None = None,
         eos: int | None = None,
+        mask: str | None = "auto",
         bos: int | None = None,
         config: Config | arguments.PathLike | None = None,
         storage_options: Any = None,
     ) -> None:
         options = {"format": format, "dtype": dtype, "column": column, "split": split, "eos": eos, "bos": bos}
-        options["storage_options"] = storage_options
+        options |= {"mask": mask, "storage_options": storage_options}
         if is_recipe(data):
             data = Mixture.from_file(str(data), config=config)
         self._mixture = data if isinstance(data, Mixture) else None
@@ -81,6 +82,7 @@ class Inspector:
             "bytes": sum(shard.status.st_size for shard in layout.shards),
             **{name: getattr(layout, name) for name in ("column", "bos", "eos", "highest_id", "in_place")},
             "checked": layout.is_checked,
+            "mask": layout.masks and layout.masks.name,
             **self._about_tokenizer(),
             "shards": shards,
         }
@@ -168,7 +170,7 @@ class Inspector:
             }
             for row in steps.rows(run, cursor, loader_arguments.get("rank"))
         ]
-        return {**cursor._asdict(), "seq_len": seq_len, "packing": run.settings.packing, "rows": rows}
+        return {**cursor._asdict(), "seq_len": seq_len, "packing": run.packing, "rows": rows}
 
     def html(self, path: arguments.PathLike, *, seq_len: int = 2048, step: Mapping[str, Any] | None = None) -> None:
         """Write one self-contained page: the summary, the plots, and the packed rows at `seq_len`.

@@ -11,6 +11,7 @@ from ... import order, progress
 from ...dataset import Source, documents
 
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+_MASK_STEP = 2**23  # tokens
 
 
 def measure(source: Source, seq_len: int | None, pictured_rows: int = 0) -> dict[str, Any]:
@@ -28,8 +29,15 @@ def measure(source: Source, seq_len: int | None, pictured_rows: int = 0) -> dict
         found["lengths"] = _lengths(tally)
     if packings:
         found |= {"seq_len": seq_len, "padding": packings.finish()}
+        if source.layout.keeps_whole:
+            found["trained_tokens"] = _trained(source)
         found |= {"packed": packings.first_rows()} if tally and pictured_rows else {}
     return found
+
+
+def _trained(source: Source) -> int:
+    starts = range(0, source.num_tokens, _MASK_STEP)
+    return sum(int(np.count_nonzero(source.mask(at, min(at + _MASK_STEP, source.num_tokens)))) for at in starts)
 
 
 def _lengths(tally: collections.Counter[int]) -> dict[str, Any]:

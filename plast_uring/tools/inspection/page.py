@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import ExistsError, trying_to
 from ...files.durable import write_whole
+from ...tokenizer.marking import Span
 from . import plots, wording
 
 ROWS = 24  # in the picture of a packing
@@ -29,6 +30,8 @@ p { margin: .6em 0 .3em } .note { font-size: .87em; opacity: .8 } details { marg
 .beside { display: grid; grid-template-columns: repeat(auto-fit, minmax(280px, 1fr)); gap: 0 1.5em }
 svg { display: block; width: 100% } text { font-size: 12px; fill: currentColor } line { stroke: var(--line) }
 .c0 { fill: var(--c0); color: var(--c0) } .c1 { fill: var(--c1); color: var(--c1) } .c2 { fill: var(--c2) }
+mark { background: #3aa58a55; color: inherit }
+.marker { outline: 1px solid var(--c0); border-radius: 3px; color: var(--c0) }
 .beside > div { min-width: 0 } .padding { fill: var(--line) }
 </style>
 """
@@ -68,6 +71,7 @@ def _parts(report: dict[str, Any]) -> Iterator[str]:
     if "padding" in report:
         yield _tag("h2", f"One epoch in rows of {report['seq_len']:,} tokens")
         yield _table(wording.padding(report["padding"]), "numbers")
+        yield from (_tag("p", line) for line in wording.conversations(report))
     if "packed" in report:
         yield '<div class="beside">'
         for name, rows in report["packed"].items():
@@ -77,6 +81,9 @@ def _parts(report: dict[str, Any]) -> Iterator[str]:
         yield _tag("h2", "A row")
         for name, value in report["row"].items():
             yield _tag("p", name, "note") + _tag("pre", wording.value(value))
+    if wording.has_marks(report):
+        yield '<p class="note">Below, <mark>this is trained on</mark>, and <b class="marker">this is a marker</b>: '
+        yield "one token, and not text that is spelled like it.</p>"
     if "document" in report:
         yield _tag("h2", "A document") + _piece(report["document"])
     if "tokens" in report:
@@ -98,7 +105,15 @@ def _shards(shards: list[dict[str, Any]]) -> str:
 
 def _piece(piece: dict[str, Any]) -> str:
     # A browser drops the newline with which a <pre> begins.
-    return _tag("p", wording.origin(piece), "note") + _tag("pre", "\n" + wording.content(piece))
+    origin = _tag("p", wording.origin(piece), "note")
+    if "spans" in piece:
+        return f"{origin}<pre>\n{''.join(map(_span, piece['spans']))}</pre>"
+    return origin + _tag("pre", "\n" + wording.content(piece))
+
+
+def _span(span: Span) -> str:
+    text = _tag("b", span["text"], "marker") if span["marker"] else _tag("span", span["text"])
+    return f"<mark>{text}</mark>" if span["trained"] else text
 
 
 def _table(cells: wording.Cells, kind: str = "", head: bool = True) -> str:

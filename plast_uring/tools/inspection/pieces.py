@@ -6,7 +6,7 @@ from typing import Any
 
 from ...dataset import Source, documents
 from ...errors import RangeError
-from ...tokenizer import Tokenizer
+from ...tokenizer import Tokenizer, marking
 
 
 def describe(source: Source, tokenizer: Tokenizer | None, start: int, stop: int, number: Any) -> dict[str, Any]:
@@ -15,6 +15,9 @@ def describe(source: Source, tokenizer: Tokenizer | None, start: int, stop: int,
     shard = shards[min(source.shard_at(start)[0], len(shards) - 1)]
     text = None if tokenizer is None else tokenizer.decode(ids)
     piece = {"shard": shard.path, "document": number, "start": start, "ids": ids, "text": text}
+    if source.layout.masks:
+        mask = source.mask(start, stop).tolist()
+        piece |= {"mask": mask, "spans": marking.spans(tokenizer, ids, mask)}
     origin = None if number is None or source.num_documents is None else source.origin(number)
     return piece | ({"origin": origin} if origin else {})
 

@@ -15,7 +15,18 @@ from ...loader.state import State, read
 from ...loader.steps import START, Steps
 from ...order import Cursor, History, Leg
 
-_IN_STATE = ("seq_len", "packing", "seed", "shuffle", "repeat", "block_samples", "lanes", "max_seq_len", "order")
+_IN_STATE = (
+    "seq_len",
+    "packing",
+    "seed",
+    "shuffle",
+    "repeat",
+    "block_samples",
+    "lanes",
+    "max_seq_len",
+    "order",
+    "too_long",
+)
 _DEFAULTS = {"seq_len": None, "batch_size": None, **(Loader.__init__.__kwdefaults__ or {})}
 _DELIVERY = ("framework", "device", "dtype", "copy", "backend", "max_segments")  # none of them changes a row
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import printable
+from ...tokenizer import marking
 from . import wording
 
 _BAR_COLUMNS = 40
@@ -25,6 +26,9 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     if "padding" in report:
         yield f"\nOne epoch in rows of {report['seq_len']:,} tokens (--seq-len)"
         yield from _table(wording.padding(report["padding"]), str.rjust)
+        yield from wording.conversations(report)
+    if wording.has_marks(report):
+        yield f"Marks: {marking.LEGEND}"
     for name, value in report.get("row", {}).items():
         yield printable(f"{name}:")
         yield from _quoted(wording.value(value))

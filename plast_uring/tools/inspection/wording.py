@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import printable
+from ...tokenizer import marking
 
 Cells = list[list[str]]
 
@@ -66,7 +67,7 @@ def summary(own: dict[str, Any]) -> Cells:
     own = own | {key: f"{own[key + '_token']!r} ({own[key]})" for key in ("bos", "eos") if own[key + "_token"]}
     if own["tokenizer"] and own["libraries"]:
         own["tokenizer"] += f" ({', '.join(own['libraries'])})"
-    keys = ("column", "tokenizer", "highest_id", "bos", "eos")
+    keys = ("column", "mask", "tokenizer", "highest_id", "bos", "eos")
     return cells + [[key.replace("_", " "), str(own[key])] for key in keys if own[key] is not None]
 
 
@@ -88,6 +89,23 @@ def padding(own: dict[str, dict[str, Any]]) -> Cells:
     return cells
 
 
+def conversations(report: dict[str, Any]) -> list[str]:
+    """What the table of packings does not tell about data whose documents are kept whole."""
+    if "trained_tokens" not in report:
+        return []
+    trained, long = report["trained_tokens"], report["padding"].get("best_fit", {}).get("cut_documents")
+    remedy = "A loader never cuts them: raise seq_len, or pass too_long='drop' or 'truncate'."
+    return [
+        f"{trained:,} tokens ({trained / report['summary']['tokens']:.1%}) are trained on.",
+        *([f"{long:,} document(s) are longer than a row. {remedy}"] if long else []),
+    ]
+
+
+def has_marks(report: dict[str, Any]) -> bool:
+    in_step = (piece for row in report.get("step", {}).get("rows", ()) for piece in row["pieces"])
+    return any("spans" in piece for piece in (report.get("document", {}), *report.get("tokens", ()), *in_step))
+
+
 def step(own: dict[str, Any]) -> str:
     rows = f"{len(own['rows']):,} row(s) of {own['seq_len']:,} tokens"
     return f"The step at position {own['position']:,} of epoch {own['epoch']:,}: {rows}, packed by {own['packing']}"
@@ -103,9 +121,13 @@ def origin(piece: dict[str, Any]) -> str:
     document = "" if piece["document"] is None else f"document {piece['document']}, "
     if origin := piece.get("origin"):
         document += f"from row {origin['row']:,} of {origin['file']}, "
+    trained = f", {sum(piece['mask']):,} trained on" if "mask" in piece else ""
     ids = " (ids; --tokenizer decodes them)" * (piece["text"] is None)
-    return f"{document}tokens {piece['start']}:{piece['start'] + len(piece['ids'])}, in {piece['shard']}{ids}"
+    tokens = f"tokens {piece['start']}:{piece['start'] + len(piece['ids'])}"
+    return f"{document}{tokens}{trained}, in {piece['shard']}{ids}"
 
 
 def content(piece: dict[str, Any]) -> str:
+    if "spans" in piece:
+        return marking.bracketed(piece["spans"])
     return " ".join(map(str, piece["ids"])) if piece["text"] is None else str(piece["text"])
