@@ -24,9 +24,9 @@ class Mixed(Samples):
         self.plans = packed.plans
         self.keeps_short_rows, self.has_short_rows = windows.keeps_short_rows, windows.has_short_rows
 
-    def for_one_thread(self, among: int = 1) -> Self:
+    def for_one_thread(self) -> Self:
         own = copy.copy(self)
-        own._windows = self._windows.for_one_thread(among)
+        own._windows = self._windows.for_one_thread()
         return own
 
     def _place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
