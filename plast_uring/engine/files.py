@@ -86,11 +86,15 @@ class Files:
         self._first_stem = len(names)
         self.names = sparse_zeros(len(names) + room.series * (room.stem_bytes + 1), np.uint8)
         self.names[: len(names)] = np.frombuffer(names, np.uint8)
-        self.total_bytes = int(named[:, _SIZE].sum() + sidecars[:, _SIZE].sum()) + room.total_bytes
+        self._own_bytes = int(named[:, _SIZE].sum() + sidecars[:, _SIZE].sum())
         self.checked_bytes = int(named[:, _CHECKED_SIZE].sum()) + (room.total_bytes if checks else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Files.from_columns, self._arguments
+
+    @property
+    def total_bytes(self) -> int:
+        return self._own_bytes + self._arguments[2].total_bytes
 
     def undescribed(self, blocks: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.compress(self.table[len(self.paths) + blocks, _SIZE] == 0, blocks)
