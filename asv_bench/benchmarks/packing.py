@@ -8,3 +8,10 @@ class Packing(common._Comparisons):
 
     def setup_cache(self) -> Results:
         return common.measure("packing")
+
+
+class LossMasks(common._Comparisons):
+    params = (("masks_transformers", "masks_pairs"),)
+
+    def setup_cache(self) -> Results:
+        return common.measure("masks")

@@ -80,19 +80,24 @@ def write_shards(folder: Path, texts: Sequence[str], size: int) -> None:
 
 
 def write_documents(
-    folder: Path, tokens: NDArray[np.uint16], lengths: NDArray[np.int64], shards: int, highest_id: int = 256
+    folder: Path,
+    tokens: NDArray[np.uint16],
+    lengths: NDArray[np.int64],
+    shards: int,
+    highest_id: int = 256,
+    mask: NDArray[np.bool_] | None = None,
 ) -> None:
     """A dataset in our format whose shards all hold these documents."""
-    _write(folder, [(tokens, lengths)] * shards, len(tokens), {"file": None, "vocabulary_sha256": ""}, highest_id)
+    _write(folder, [(tokens, lengths, mask)] * shards, len(tokens), {"file": None, "vocabulary_sha256": ""}, highest_id)
 
 
 def _write(
-    folder: Path, documents: Iterable[tuple[Any, Any]], shard_tokens: int, record: dict[str, Any], highest_id: int
+    folder: Path, documents: Iterable[tuple[Any, ...]], shard_tokens: int, record: dict[str, Any], highest_id: int
 ) -> None:
     out, dtype = publish.LocalDestination(folder), np.dtype("uint16")
     with out.claim() as work, native.ShardWriter(str(work), "bench", dtype, shard_tokens * dtype.itemsize) as writer:
-        for tokens, lengths in documents:
-            writer.add(tokens, lengths)
+        for some in documents:
+            writer.add(*some)
         content = native.Manifest(dtype.name, highest_id, None, 256, record, {}, 0, writer.finish())
         for name in writer.sizes():
             sync(work / name)

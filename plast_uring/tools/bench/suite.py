@@ -18,6 +18,7 @@ from . import (
     formats,
     frameworks,
     gpu,
+    masks,
     packing,
     peers,
     reading,
@@ -117,6 +118,7 @@ _GROUPS = _ON_LARGE | {
         3.1,
         lambda b, n: peers.compare(b.folder, b.few_texts, n, b.rounds),
     ),
+    "masks": _Group("loss masks", _part(masks.MAX_BYTES), 1.1, lambda b, n: masks.compare(b.folder, n, b.rounds)),
     "packing": _Group(
         "boundaries, packing and mixtures",
         _part(packing.MAX_BYTES),
