@@ -137,6 +137,16 @@ def test_the_merged_index_of_gpt_neox(tmp_path):
     assert_loads(data, documents)
 
 
+def test_the_labels_of_gpt_neox_are_no_tokens(tmp_path):
+    for key, ids in (("text", [5, 6, 7, 8]), ("label", [-100, -100, 7, 8])):
+        foreign.megatron(tmp_path, [[np.array(ids, "i4")]])
+        for path in list(tmp_path.glob("v1.2_0.*")):
+            path.rename(tmp_path / f"sft_{key}_document{path.suffix}")
+    with pytest.warns(RuntimeWarning, match="sft_label_document"):
+        data = pu.open_dataset(tmp_path)
+    assert documents_of(data) == [[5, 6, 7, 8]]
+
+
 class TestParts:
     @staticmethod
     def write(folder, cuts, pieces=1):
