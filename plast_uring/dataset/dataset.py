@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from .. import arguments, formats
 from ..config import Config, resolve
 from ..errors import ArgumentError, ArgumentTypeError, DataError, RangeError
 from ..files.remote import StorageOptions
-from . import cuts
+from . import cuts, leaving_out
 from .source import Source
 
 
@@ -75,16 +75,28 @@ class Dataset:
         """
         return Dataset(cuts.taken(self._source, tokens, seed))
 
+    def without(self, documents: Iterable[int]) -> "Dataset":
+        """The same data in the same order, in which a loader gives these documents as padding with no loss.
+
+        They keep their numbers, and `read` and `document` still show them. A loader's state fits both datasets, and
+        does not record which documents are left out.
+        """
+        self._count_documents("Convert it to our format first, with eos= or bos=.")
+        return Dataset(leaving_out.without(self._source, documents))
+
     def __repr__(self) -> str:
         return str(self._source)
+
+    def _count_documents(self, remedy: str) -> int:
+        if self.num_documents is None:
+            raise DataError(f"{self} does not record where documents end. {remedy}")
+        return self.num_documents
 
     def _number(self, i: Any) -> int:
         """Of a document that exists."""
         number = arguments.integer("the document's number", i, -(2**62))
-        if self.num_documents is None:
-            raise DataError(f"{self} does not record where documents end. Use read(start, stop).")
-        if not 0 <= number < self.num_documents:
-            raise RangeError(f"there is no document {i}: {self} has documents 0 to {self.num_documents - 1}")
+        if not 0 <= number < (count := self._count_documents("Use read(start, stop).")):
+            raise RangeError(f"there is no document {i}: {self} has documents 0 to {count - 1}")
         return number
 
 

@@ -66,5 +66,11 @@ class Selection:
         """Those of its numbers that `inner` selects."""
         return Selection(*self.cut(inner.outer, inner.lengths)[2:])
 
+    def union(self, other: "Selection") -> "Selection":
+        starts = np.sort(np.append(self.outer, other.outer))
+        stops = np.sort(np.append(self.outer + self.lengths, other.outer + other.lengths))
+        starts[1:] = np.maximum(starts[1:], stops[:-1])
+        return Selection(starts, stops - starts)
+
     def below(self, outer: int) -> "Selection":
         return self.pick(Selection([0], [self.count_before(outer)]))

@@ -51,6 +51,7 @@ class Source:
         self._has_index = bool((layout.shards.documents >= 0).all())
         self.tokens = Selection([0], self.shard_starts[-1:])
         self.documents = Selection([0], [self.shard_documents[-1] if self._has_index else 0])
+        self.left_out = Selection([], [])  # tokens of the shards that a loader turns into padding
         self._cut: Cut | None = None
 
     @property
@@ -70,13 +71,22 @@ class Source:
         part._cut = Cut(self, tokens, documents, how)
         return part
 
+    def without(self, tokens: Selection) -> Self:
+        """The same source, fingerprint included. The tokens have the shards' numbers."""
+        same = copy.copy(self)
+        same.left_out = self.left_out.union(tokens)
+        return same
+
     def first_shards(self, count: int) -> "Source":
         """This source as it was before an append, when its layout had only so many shards."""
         if self._cut is None:
-            return Source(dataclasses.replace(self.layout, shards=self.layout.shards.first(count)))
-        whole, tokens, documents, how = self._cut
-        whole = whole.first_shards(count)
-        return whole.part(tokens.below(whole.num_tokens), documents.below(whole.num_documents or 0), how)
+            earlier = Source(dataclasses.replace(self.layout, shards=self.layout.shards.first(count)))
+        else:
+            whole, tokens, documents, how = self._cut
+            whole = whole.first_shards(count)
+            earlier = whole.part(tokens.below(whole.num_tokens), documents.below(whole.num_documents or 0), how)
+        earlier.left_out = self.left_out
+        return earlier
 
     def before_append(self, num_tokens: int) -> list["Source"]:
         """What this source may have been when it had so many tokens. Only a fingerprint tells whether it was."""
@@ -120,8 +130,11 @@ class Source:
     def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
         """For each of the tokens, whether it is trained on."""
         trained = np.ones(stop - start, np.bool_)
-        for place, first, count in self.tokens.ranges(start, stop) if self.layout.masks else ():
-            trained[place : place + count] = self._masks.read(first, first + count)
+        for place, first, count in self.tokens.ranges(start, stop):
+            if self.layout.masks:
+                trained[place : place + count] = self._masks.read(first, first + count)
+            for _, token, length in self.left_out.ranges(*self.left_out.count_before(np.array([first, first + count]))):
+                trained[place + token - first :][:length] = False
         return trained
 
     def span(self, document: int) -> tuple[int, int]:

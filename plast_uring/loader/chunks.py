@@ -12,11 +12,12 @@ from ..dataset.block_sizes import grid_for
 from ..dataset.blocks.feeder import Feeder
 from ..dataset.blocks.ranges import Grid
 from ..dataset.extents import ExtentMap
-from ..deliver import Delivery, IdCheck, Output, Rows, Writer, settle
+from ..deliver import Delivery, IdCheck, Output, Rows, Writer, loss_bits_in, settle
 from ..engine import Backend, Counters, Engine, MmapEngine, Ring
 from ..errors import ArgumentError, PlastError
 from ..files.cache import Cache
 from ..order import Cursor, Schedule
+from .samples.left_out import LeftOut
 from .samples.loss import Loss, PendingBits
 from .steps import Steps
 
@@ -33,6 +34,7 @@ class Chunk:
     good_steps: int = 0
     error: PlastError | None = None  # what is wrong with the step after those
     pending_bits: PendingBits | None = None
+    spans: NDArray[np.int64] | None = None  # of the rows, unless they are a view
     trained: NDArray[np.int64] | None = None  # the tokens with loss in each row, for data with masks
 
     def check_segments(self, output: Output) -> None:
@@ -83,7 +85,9 @@ class ChunkReader:
         ]
         cache = Cache(config.cache_dir, config.cache_size)
         layouts = [source.layout for source in sources]
-        self._loss = Loss(sources, output) if output.loss_bytes else None
+        self._loss = Loss(sources, output) if output.loss_bytes and any(layout.masks for layout in layouts) else None
+        leaves_out = output.loss_bytes and any(source.left_out.size for source in sources)
+        self._left_out = LeftOut(sources, output) if leaves_out else None
         if self._loss is not None:
             layouts, grids = [*layouts, self._loss.layout], [*grids, _MASK_GRID]
         self._extents = ExtentMap(layouts, cache, grids, bool(config.verify))
@@ -92,7 +96,7 @@ class ChunkReader:
         self.files = self._extents.files()
         views = not settings.copy and not schedule.shuffle and not steps.names and sources[0].layout.in_place
         views &= output.dtype == output.stored_dtype and not output.needs_documents and settings.target.takes_views
-        views &= not steps.samples.is_scattered and self._loss is None and "loss_mask" not in output.fields
+        views &= not steps.samples.is_scattered and not output.loss_bytes and "loss_mask" not in output.fields
         self.backend = Backend(self.files, config, prefer_mmap=views)
         self.makes_views = views and self.backend.name == "mmap"
 
@@ -126,6 +130,7 @@ class ChunkReader:
         spans, filled, segments = self._samples.place(source_ids, sample_ids)
         row_spans, skipped, row_stride = spans, 0, self._output.row_tokens
         is_one_run = schedule.in_order and segments is None and not self._samples.is_scattered
+        is_one_run &= self._widths[0] == self._output.stored_dtype.itemsize
         in_epoch = cursor.position + sample_ids.size <= schedule.epochs.size(cursor.epoch)
         if is_one_run and in_epoch and sample_ids[-1, -1] >= 0:
             # One span, placed as it lies in the pages of its file, so that even O_DIRECT reads it with no copy.
@@ -138,7 +143,12 @@ class ChunkReader:
             extents = np.concatenate([extents, self._extents.extents(bits.spans)])
         self._engine.submit(extents, slot)
         tokens = self._tokens(slot[skipped:], sample_ids, schedule.batch_size * row_stride, row_stride)
-        return Chunk(Rows(tokens, sample_ids, source_ids, segments), filled, slot, pending_bits=bits)
+        rows = Rows(tokens, sample_ids, source_ids, segments)
+        if bits is None and self._left_out is not None:
+            end_of_tokens = skipped + source_ids.size * self.row_bytes
+            rows.loss_bits = all_set = loss_bits_in(slot, end_of_tokens, source_ids.shape, self._output)
+            all_set.fill(0xFF)
+        return Chunk(rows, filled, slot, pending_bits=bits, spans=row_spans)
 
     def finish(self, chunk: Chunk, delivery: Delivery) -> bool:
         """Wait for the rows, find their documents, and see to their ids. Returns False if interrupted."""
@@ -147,15 +157,18 @@ class ChunkReader:
             if not self._engine.wait():
                 return False
             settle(rows.tokens, rows.source_ids, chunk.filled, self._widths)
-            rows.loss_bits = None if chunk.pending_bits is None else chunk.pending_bits.finish()
+            if chunk.pending_bits is not None:
+                rows.loss_bits = chunk.pending_bits.finish()
         chunk.good_steps = len(rows.tokens)
         rows.check = IdCheck(self._highest[rows.source_ids], functools.partial(self._bad_token, rows.source_ids))
-        if not delivery.checks_ids:
+        if not delivery.checks_ids or (self._left_out and not self._left_out.pads_with_a_valid_id):
             chunk.good_steps = Writer(rows, self._output.seq_len).good_steps()
             if chunk.good_steps < len(rows.tokens):
                 chunk.error = self._bad_token(rows.source_ids, rows, chunk.good_steps)
             rows.check = None
         rows.segments = self._samples.segments(rows)
+        if self._left_out is not None and chunk.spans is not None:
+            self._left_out.blank(rows, chunk.spans)
         if self._sources is not None:  # so far they were editions, each of which is read as a source of its own
             rows.source_ids = self._sources[rows.source_ids]
         chunk.check_segments(self._output)

@@ -27,6 +27,7 @@ class Ids(NamedTuple):
     highest: int | None
     eos: int | None
     masks: Masks | None = None
+    leaves_out: bool = False  # some of its documents
 
 
 @dataclass(frozen=True)
@@ -130,18 +131,21 @@ class Settings:
         dtype = self._dtype_for(sources, stored_dtype)
         eos = min((source.eos for source in sources if source.eos is not None), default=0)
         highest = min(int(np.iinfo(dtype).max), arguments.MAX_INT)
+        pad_id = arguments.integer("pad_id", eos if self.pad_id is None else self.pad_id, 0, highest)
+        if leaving_out := [source.name for source in sources if source.leaves_out]:  # padding is written into slots
+            stored_dtype = common_dtype([stored_dtype, np.min_scalar_type(pad_id)])
         output = Output(
             *Output.parse(self.output),
             self.seq_len,
             stored_dtype=stored_dtype,
             dtype=dtype,
             id_dtype=self.target.id_dtype,
-            pad_id=arguments.integer("pad_id", eos if self.pad_id is None else self.pad_id, 0, highest),
+            pad_id=pad_id,
             packed=any(self.packing_for(source.masks) != "concat" for source in sources),
             mask_boundaries=self.mask_boundaries,
             max_segments=self.max_segments,
             ignore_index=self.ignore_index,
-            masked=any(source.masks for source in sources),
+            masked=any(source.masks or source.leaves_out for source in sources),
         )
         conversations = [source.name for source in sources if source.masks and source.masks.keep_whole]
         if conversations and output.hides_loss:
@@ -149,7 +153,14 @@ class Settings:
                 f"{conversations[0]} has loss masks, which this output cannot show. Use output='pairs', ask for "
                 "'labels' or 'loss_mask', or open the data with mask=None to train on all tokens."
             )
-        if not conversations and (output.hides_loss or not output.holds_ignore_index):  # advice.py warns of it
+        if leaving_out and output.hides_loss:
+            raise ArgumentError(
+                f"documents are left out of {leaving_out[0]}, and this output cannot mark the padding in their place. "
+                "Use output='pairs', or ask for 'labels' or 'loss_mask'."
+            )
+        if not (conversations or leaving_out) and (
+            output.hides_loss or not output.holds_ignore_index
+        ):  # advice.py warns of it
             output = dataclasses.replace(output, masked=False)
         if output.packed and self.max_seq_len is not None:
             raise ArgumentError("max_seq_len needs packing='concat', since packed rows cannot be joined or cut")

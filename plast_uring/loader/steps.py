@@ -44,7 +44,10 @@ class Steps:
             raise ArgumentError("block_samples and lanes belong to shuffle='block'. Pass that, or leave them out.")
         if shuffle is True:
             shuffle = "full" if all(source.layout.is_quick_anywhere for source in sources) else "block"
-        ids = [Ids(str(s), s.dtype, s.layout.highest_id, s.layout.eos, s.layout.masks) for s in sources]
+        ids = [
+            Ids(str(s), s.dtype, s.layout.highest_id, s.layout.eos, s.layout.masks, s.left_out.size > 0)
+            for s in sources
+        ]
         output = settings.output_for(ids)
         order, window = settings.order or data.order, settings.max_seq_len or seq_len
         samples = samples_for(sources, data, settings, output, order)

@@ -15,7 +15,7 @@ def describe(source: Source, tokenizer: Tokenizer | None, start: int, stop: int,
     shard = shards[min(source.shard_at(start)[0], len(shards) - 1)]
     text = None if tokenizer is None else tokenizer.decode(ids)
     piece = {"shard": shard.path, "document": number, "start": start, "ids": ids, "text": text}
-    if source.layout.masks:
+    if source.layout.masks or source.left_out.size:
         mask = source.mask(start, stop).tolist()
         piece |= {"mask": mask, "spans": marking.spans(tokenizer, ids, mask)}
     origin = None if number is None or source.num_documents is None else source.origin(number)
