@@ -25,6 +25,7 @@ FIELDS = ["inputs", "targets", "source_ids", "sample_ids"]
 class Data(NamedTuple):
     dataset: Any
     documents: tuple[tuple[int, ...], ...]
+    held_out: frozenset[int] = frozenset()  # the ids of its validation part
 
 
 def one_of(*values):
@@ -45,6 +46,21 @@ def corpus(tmp_path_factory):
     return found
 
 
+def documents_of(dataset):
+    return tuple(tuple(dataset.document(i).tolist()) for i in range(dataset.num_documents))
+
+
+@pytest.fixture(scope="module")
+def training(corpus):
+    """Likewise the training part of a seeded split."""
+
+    def part(whole):
+        train, validation = whole.dataset.split(6, 1, seed=5)
+        return Data(train, documents_of(train), frozenset(itertools.chain(*documents_of(validation))))
+
+    return {name: list(map(part, editions)) for name, editions in corpus.items()}
+
+
 @functools.lru_cache(256)
 def rows_of(documents, seq_len, packing, short_row):
     return oracle.rows_of(list(map(list, documents)), seq_len, packing, True, short_row)
@@ -61,8 +77,10 @@ def draw_schedule(draw, names):
 @pytest.mark.timeout(180 * EFFORT)
 @settings(max_examples=25 * EFFORT, derandomize=EFFORT == 1, print_blob=True)
 @given(data=st.data())
-def test_any_chain_of_changes_gives_the_oracles_batches(corpus, kind, data):
+def test_any_chain_of_changes_gives_the_oracles_batches(corpus, training, kind, data):
     draw = data.draw
+    corpus = training if draw(st.booleans(), label="split") else corpus
+    held_out = {token for editions in corpus.values() for own in editions for token in own.held_out}
     packing = draw(one_of("concat", "concat", "concat", "best_fit", "pad"), label="packing")
     lengthens = packing == "concat" and draw(one_of(True, True, False), label="max_seq_len")
     repeat, drop_last = (True, True) if kind == "weights" else draw(one_of((False, True), (False, False), (True, True)))
@@ -83,7 +101,9 @@ def test_any_chain_of_changes_gives_the_oracles_batches(corpus, kind, data):
         for name in names if state else ():
             appends[name] = min(SHARDS - 1, appends[name] + draw(one_of(0, 1, 2), label=f"appended to {name}"))
         today = {name: corpus[name][appends[name]] for name in names}
-        datasets = {name: own.dataset for name, own in today.items()}
+        left_out = draw(one_of([], [], [0], [1, 2, 9]), label="without")
+        gone = [token for number in left_out for token in today["web"].documents[number]]
+        datasets = {name: own.dataset.without(left_out * (name == "web")) for name, own in today.items()}
         source = datasets["web"] if kind == "dataset" else pu.Mixture(datasets, schedule)
         seq_len = draw(one_of(2, 4, 8), label="seq_len") if lengthens else WINDOW
         first_seq_len, parts = first_seq_len or seq_len, WINDOW // seq_len
@@ -128,8 +148,12 @@ def test_any_chain_of_changes_gives_the_oracles_batches(corpus, kind, data):
             wanted = oracle.batch_of(rows, seq_len, packed=packing != "concat", mask=masks, pad_id=0)
             wanted["source_ids"], wanted["sample_ids"] = map(list, zip(*ids, strict=True))
             batch = {name: np.concatenate([own[name] for own in batches]).tolist() for name in fields}
+            taken.append([[token for token in row if token] for row in wanted["inputs"]])
+            is_gone = np.isin(wanted["inputs"], gone)
+            wanted["targets"] = np.where(is_gone | np.isin(wanted["targets"], gone), -100, wanted["targets"]).tolist()
+            wanted["inputs"] = np.where(is_gone, 0, wanted["inputs"]).tolist()
             assert batch == {name: wanted[name] for name in fields}
-            taken.append([[token for token in row if token] for row in batch["inputs"]])
+            assert held_out.isdisjoint(itertools.chain(*batch["inputs"], *batch["targets"]))
             for row, tokens in zip(step, taken[-1], strict=True):
                 if row:
                     seen[row[0][:3]] += tokens

@@ -17,7 +17,19 @@ from .proxy import Proxy
 from .web_server import WebServer
 
 MAX_BYTES = 2**30
-ROWS = ("grown", "max_seq_len", "no_weights", "short_row", "order_2", "order_2_block", "seek", "resume", "one_of_32")
+ROWS = (
+    "grown",
+    "max_seq_len",
+    "no_weights",
+    "short_row",
+    "order_2",
+    "order_2_block",
+    "split",
+    "without",
+    "seek",
+    "resume",
+    "one_of_32",
+)
 _WEIGHTS = {"web": 0.5, "code": 0.25, "books": 0.15, "math": 0.1}
 _SHARDS = 10
 
@@ -45,8 +57,11 @@ def rates(folder: Path, texts: Sequence[str], size: int, rounds: int) -> Results
             return peer_loaders.rate(itertools.islice(loader, len(before_append) - 1), None)
 
     mixture = Mixture(parts, _WEIGHTS)
+    train, clean = whole.split(99, 1, seed=0)[0], whole.without(range(0, whole.num_documents or 0, 100))
     sides = {
         "plain": rate,
+        "split": lambda: rate(train),
+        "without": lambda: rate(clean),
         "grown": lambda: rate(state=before_append.state_dict()),
         "max_seq_len": lambda: rate(max_seq_len=8 * SEQ_LEN),
         "no_weights": lambda: rate(Mixture(parts)),
@@ -60,6 +75,8 @@ def rates(folder: Path, texts: Sequence[str], size: int, rounds: int) -> Results
     jobs = (
         ("grown", "warm, after an append", "plain"),
         ("max_seq_len", "warm, with max_seq_len", "plain"),
+        ("split", "warm, a seeded split", "plain"),
+        ("without", "warm, without 1%", "plain"),
         ("no_weights", "warm, no weights", "plain"),
         ("short_row", "warm, with the short row", "plain"),
         ("order_2", "warm, order 2", "order 1"),
