@@ -15,6 +15,7 @@ from pathlib import Path
 import foreign
 import numpy as np
 import pytest
+from chatting import chat, write_chat_model, write_chat_tokenizer, write_rows
 from helpers import TESTS, needs, pretokenize, write_jsonl
 
 import plast_uring as pu
@@ -25,6 +26,7 @@ ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 STAND_INS = {"openai-community/gpt2": "bytes", 'device="cuda"': 'device="cpu"', "$SLURM_ARRAY_TASK_ID": "0"}
+STAND_INS["HuggingFaceTB/SmolLM2-135M-Instruct"] = "chat-model"
 ONLY_PARSED = re.compile(r"--executor ray|plast-uring (bench|demo)|://")  # these have tests of their own
 NOT_RUN = re.compile(r"(\S*/)?(pip|docker|git|cd|source|sudo|apt-get|sbatch|torchrun)\b|python3? -m venv")
 
@@ -63,6 +65,8 @@ def files(tmp_path_factory):
     data.read(0, data.num_tokens).astype("u4").tofile(root / "plast_data/pretokenized_shard_0.bin")
     foreign.mds(root / "mds_data", [[data.document(number).astype(np.int32) for number in range(10)]])
     assert main(["convert", str(root / "tokens"), str(root / "data"), "--to=parquet"]) == 0
+    write_rows(root / "chats.jsonl", [chat("Question", "Answer")])
+    write_chat_tokenizer(root / "chat-model")
     (root / "default.json").write_text('{"defaultAction": "SCMP_ACT_ERRNO", "syscalls": []}')
     (root / "examples").symlink_to(ROOT / "examples")
     return root
@@ -80,6 +84,11 @@ def test_python_runs(code, workplace):
     for library in ("torch", "jax"):
         if library in code:
             needs(library)
+    for library in ("datasets", "transformers"):
+        if re.search(rf"import .*\b{library}\b", code):
+            needs(library)
+    if "AutoModel" in code:
+        write_chat_model(Path("chat-model"))
     exec(with_stand_ins(code), {})
 
 

@@ -21,3 +21,10 @@ class Pretokenize(common._Comparisons):
 
     def setup_cache(self) -> Results:
         return common.measure("pretokenize")
+
+
+class Chat(common._Comparisons):
+    params = (("chat_vs_trl",),)
+
+    def setup_cache(self) -> Results:
+        return common.measure("chat")

@@ -2,16 +2,20 @@
 
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..dataset import open_dataset
 from ..text import jsonl, whole_rows
 from ..text.base import BadRow, RowProblem, TextBatch
+from ..tokenizer import Tokenizer, marking
 from ..tokenizer.chat import counts
 
 if TYPE_CHECKING:  # it needs jinja2, for which other jobs need not wait
     from ..tokenizer.chat.encoding import ChatEncoder, Encoded
 
 SETTINGS, COUNTS = "chat", "chat_counts"  # their keys in the manifest's `job`
+_SHOWN_CHARACTERS, _SHOWN_SPANS = 100, 20  # at each end of a text between markers, and of a conversation
 _NOTES = {
     counts.SPELLED: "conversation(s) spell a marker, which stays text there",
     counts.DROPPED_REASONING: "earlier answer(s) are without their reasoning, as the template leaves it out",
@@ -59,9 +63,23 @@ def warn(counted: Mapping[str, int]) -> None:
         )
 
 
-def summary(counted: Mapping[str, int], tokens: int) -> list[str]:
+def first_conversation(folder: Path, tokenizer: Tokenizer) -> str:
+    """As it was stored, and as `inspect` shows it. What is long loses its middle."""
+    data = open_dataset(folder)
+    spans = marking.spans(tokenizer, data.document(0).tolist(), data.mask(0).tolist())
+    for span in spans:
+        if len(text := span["text"]) > 2 * _SHOWN_CHARACTERS:
+            span["text"] = f"{text[:_SHOWN_CHARACTERS]} [...] {text[-_SHOWN_CHARACTERS:]}"
+    if len(spans) > 2 * _SHOWN_SPANS:
+        return f"{marking.bracketed(spans[:_SHOWN_SPANS])} [...] {marking.bracketed(spans[-_SHOWN_SPANS:])}"
+    return marking.bracketed(spans)
+
+
+def summary(counted: Mapping[str, int], tokens: int, example: str | None) -> list[str]:
     trained, longest = counted.get(counts.TRAINED, 0), counted.get(counts.LONGEST, 0)
     return [
         f"{trained:,} tokens ({trained / max(1, tokens):.1%}) are trained on; the longest conversation has {longest:,}",
         *(f"{counted[name]:,} {note}" for name, note in _NOTES.items() if counted.get(name)),
+        *([f"the first conversation ({marking.LEGEND}):"] if example else ()),
+        *(f"  | {line}" for line in (example.split("\n") if example else ())),
     ]

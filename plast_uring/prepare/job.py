@@ -68,6 +68,7 @@ def _run(
         warnings.warn(printable(message), RuntimeWarning, stacklevel=4)
     shards = content.shards if content else [shard for result in results for shard in result.shards]
     counted: Sequence[Manifest | Result] = [content] if content else results
+    has_example = shows_summary and options.chat and content
     return Summary(
         out=str(destination.place),
         complete=content is not None,
@@ -90,6 +91,7 @@ def _run(
         inferred_columns=job.guessed_columns,
         passed_over=job.passed_over.in_order(),
         chat=content.job.get(chat.COUNTS) if content else None,
+        first_conversation=chat.first_conversation(destination.place, job.tokenizer) if has_example else None,
     )
 
 

@@ -33,19 +33,23 @@ class Summary:
     inferred_columns: dict[str, int]  # taken for being the only one with strings, and in how many files
     passed_over: list[str]
     chat: dict[str, int] | None = None  # what was counted in conversations
+    first_conversation: str | None = None  # with its trained tokens and its markers in brackets
 
     def __str__(self) -> str:
         rate = f" in {self.seconds:.1f} s, {self.new_tokens / self.seconds / 1e6:.1f} M tokens/s"
         how = "Already done" if self.already_done else f"Done{rate}" if self.complete else f"Part done{rate}"
         source = f" from {self.files:,} file(s)" if self.files else ""
         libraries = f" ({', '.join(self.libraries)})" if self.libraries else ""
+        markers = "the chat template writes the markers" if self.chat else f"BOS {self.bos}, EOS {self.eos}"
         lines = [
             f"{how}: {self.out}",
             f"  {self.tokens:,} {self.dtype} tokens in {self.shards:,} shard(s){'' if self.complete else ' so far'}",
             f"  {self.documents:,} document(s){source}; {self.empty_documents:,} empty left out",
-            f"  tokenizer {self.tokenizer or 'none'}{libraries}; BOS {self.bos}, EOS {self.eos}",
+            f"  tokenizer {self.tokenizer or 'none'}{libraries}; {markers}",
         ]
-        lines += (f"  {line}" for line in (chat.summary(self.chat, self.tokens) if self.chat else ()))
+        lines += (
+            f"  {line}" for line in (chat.summary(self.chat, self.tokens, self.first_conversation) if self.chat else ())
+        )
         for column, count in list(self.inferred_columns.items())[:_LISTED_FILES]:
             lines.append(f"  {count:,} file(s) have no column 'text', so {column!r} was taken")
         if self.bad_rows:

@@ -16,8 +16,8 @@ from ..files import File, Folder, finder, paths, remote
 from ..formats import native
 from ..formats.native import manifest
 from ..formats.tables import columns, offline_index
-from . import archive, corpus, opening, plain, tables, warc
-from .base import TextFile
+from . import archive, corpus, jsonl, opening, plain, tables, warc
+from .base import RowProblem, TextFile
 
 _ANY_READING = corpus.Reading()
 _LISTING_LINE = re.compile(
@@ -112,7 +112,11 @@ class _Formats:
         except (ArgumentError, DataError) as error:  # that remedy is given where the rows are sound, and none is text
             return False if "text_column" in str(error) else None
         if self.reading.fields:
-            return any(json.loads(row).keys() & set(self.reading.fields) for row in self.documents(path, _SAMPLED))
+            try:
+                rows = list(map(jsonl.row_of, self.documents(path, _SAMPLED)))
+            except RowProblem:
+                return None
+            return any(row.keys() & set(self.reading.fields) for row in rows)
         if file.format in (archive.NAME, warc.NAME) and not column:
             return bool(self.documents(path, 1))
         if not column or like is None or self.reading.text_column or column[-1].strip().lower() in _TEXT_NAMES:

@@ -4,6 +4,7 @@ import itertools
 import json
 
 import numpy as np
+from helpers import needs
 
 MARKERS = {"<s>": True, "</s>": True, "<|start|>": True, "<|end|>": True, "<|user|>": False, "<think>": False}
 MARKERS |= {"</think>": False, "<table>": False}  # with whether each is special. No template spells the last
@@ -40,6 +41,16 @@ def write_chat_tokenizer(folder, swallows_blanks=False, **config):
     (folder / "tokenizer.json").write_text(json.dumps(definition))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
+
+
+def write_chat_model(folder):
+    """A tiny Llama with that tokenizer."""
+    torch, transformers = needs("torch"), needs("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=300, initializer_range=0.2, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return write_chat_tokenizer(folder, tokenizer_class="PreTrainedTokenizerFast", bos_token="<s>")
 
 
 def marked(tokens, mask):

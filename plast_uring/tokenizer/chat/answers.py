@@ -66,40 +66,48 @@ class AnswerFinder:
 
     def by_tracing(self, job: Job) -> Answers | None:
         """An answer is what one round of a loop wrote. If the next message wrote nothing, its text may be in there."""
-        text, stretches, _ = job.rendered
+        stretches = job.rendered.stretches
         found: Answers = {}
         for number in job.answers:
             if len(stretches.get(number, ())) != 1 or (number + 1 < len(job.messages) and number + 1 not in stretches):
                 return None
-            start, end = stretches[number][0]
-            if number == 0 or job.messages[number - 1]["role"] not in ("tool", ASSISTANT):  # else the turn may go on
-                if (header := text.find(self._header, start, end)) < 0:
-                    return None
-                start = header if text[start:header].strip() else start
-            start = self._after_prompt(text, start, end)
-            if (stop := self._end(job, number, start, end)) is None:
+            if (span := self._within(job, number, *stretches[number][0])) is None:
                 return None
-            found[number] = [(start, stop)]
+            found[number] = [span]
         return found
 
     def by_prefixes(self, job: Job) -> Answers | None:
         """Render up to each answer, and through it. That holds only if the template does not rewrite earlier turns."""
+        try:
+            spans = {number: self._between_prefixes(job, number) for number in job.answers}
+        except Refused:
+            return None
+        found = {number: [span] for number, span in spans.items() if span}
+        return found if len(found) == len(spans) else None
+
+    def _between_prefixes(self, job: Job, number: int) -> Span | None:
+        text, through = job.rendered.text, job.render(job.messages[: number + 1], False).text.rstrip()
+        if not text.startswith(through):
+            return None
+        prompted = job.render(job.messages[:number], True).text
+        if through.startswith(prompted):
+            if self._header and through[len(prompted) :].lstrip().startswith(self._header):
+                return None
+            stop = self._end(job, number, len(prompted), len(through))
+            return None if stop is None else (len(prompted), stop)
+        before = job.render(job.messages[:number], False).text  # the prompt has more than the answer begins with
+        return self._within(job, number, len(before), len(through)) if through.startswith(before) else None
+
+    def _within(self, job: Job, number: int, start: int, end: int) -> Span | None:
+        """The answer in a stretch that has its whole turn."""
         text = job.rendered.text
-        found: Answers = {}
-        for number in job.answers:
-            try:
-                before, through = job.render(job.messages[:number], True), job.render(job.messages[: number + 1], False)
-            except Refused:
+        if number == 0 or job.messages[number - 1]["role"] not in ("tool", ASSISTANT):  # else the turn may go on
+            if (header := text.find(self._header, start, end)) < 0:
                 return None
-            start, end = len(before.text), len(through.text.rstrip())
-            if start >= end or not text.startswith(before.text) or not text.startswith(through.text[:end]):
-                return None
-            if self._header and text[start:end].lstrip().startswith(self._header):
-                return None
-            if (stop := self._end(job, number, start, end)) is None:
-                return None
-            found[number] = [(start, stop)]
-        return found
+            start = header if text[start:header].strip() else start
+        start = self._after_prompt(text, start, end)
+        stop = self._end(job, number, start, end)
+        return None if stop is None else (start, stop)
 
     def _generation_prompts(self, render: Render) -> list[tuple[str, list[str]]]:
         """With their atoms: what follows the loop, and what the flag adds, after a question or a tool's result."""

@@ -9,12 +9,14 @@ from .options import SET_FOR_EACH_ROW
 Message = dict[str, Any]
 ASSISTANT = "assistant"
 REASONING = "reasoning_content"
+_LISTS = ("messages", "conversations", "conversation")
 _PAIR = ("chosen", "rejected")
 _FIELDS = (
-    *("messages", "conversations", "prompt", "instruction"),
+    *_LISTS,
+    *("prompt", "instruction"),
     *_PAIR,
     *("completion", "label", "input", "output", "response", "system", "history"),
-    *("tools", "documents", "chat_template_kwargs"),
+    *("tools", "chat_template_kwargs"),
 )
 _REASONING_NAMES = (REASONING, "thinking", "reasoning")
 _PAYLOADS = ("content", REASONING, "tool_calls", "function_calls", "tool_responses")  # the last: OLMo's and Gemma's
@@ -85,7 +87,7 @@ def _layout(row: dict[str, Any], column: str | None) -> tuple[list[Message], int
             "it is preference data (chosen and rejected, or a completion with a label), which is not supported",
             "To fine-tune on the chosen conversations alone, pass text_column='chosen'",
         )
-    for name in (column,) if column else ("messages", "conversations"):
+    for name in (column,) if column else _LISTS:
         if name in row:
             return _objects(row[name], name), 0
     if column:
@@ -213,7 +215,7 @@ class _Builder:
     def add_context(self, row: dict[str, Any]) -> None:
         conversation = self.conversation
         if row.get("tools"):
-            conversation.tools = self._unpadded(row["tools"], "tools") or None
+            conversation.tools = _objects(self._stripped(row["tools"]), "tools") or None
         if given := row.get("chat_template_kwargs"):
             variables = _decoded(given, "chat_template_kwargs")
             if not isinstance(variables, dict):
@@ -221,8 +223,6 @@ class _Builder:
             conversation.variables = _without_nulls(variables) if self._padded and variables is given else variables
             if taken := conversation.variables.keys() & SET_FOR_EACH_ROW:
                 raise Refused(f"its chat_template_kwargs have {min(taken)!r}", "Remove that key")
-        if row.get("documents"):
-            conversation.variables["documents"] = self._unpadded(row["documents"], "documents")
 
     def _complete(self, message: Message) -> None:
         """Reasoning goes under the names that templates read, and calls into the form that they expect."""
@@ -253,10 +253,8 @@ class _Builder:
         function = {key: value for key, value in function.items() if value is not None} | {"arguments": arguments}
         return call | {"type": call.get("type", "function"), "function": function}
 
-    def _unpadded(self, value: Any, name: str) -> list[dict[str, Any]]:
-        return _objects(self._stripped(value), name)  # what is in a JSON string has no padding, and stays as it is
-
     def _stripped(self, value: Any) -> Any:
+        """What is in a JSON string has no padding, and stays as it is."""
         stripped = _without_nulls(value) if self._padded else value
         self.conversation.lost_nulls |= self._padded and stripped != value
         return stripped

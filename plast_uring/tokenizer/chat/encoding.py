@@ -109,6 +109,8 @@ class ChatEncoder:
     def _hide_markers(self, conversation: Conversation) -> bool:
         """Whether there were any. An answer keeps those that are not special, such as an inline `<think>`."""
         hide, before = self._markers.hide, (conversation.messages, conversation.tools, conversation.variables)
+        if not self._markers.are_in(before):
+            return False
         messages = [hide(message, special_only=message["role"] == ASSISTANT) for message in conversation.messages]
         after = messages, hide(conversation.tools), hide(conversation.variables)
         conversation.messages, conversation.tools, conversation.variables = after

@@ -41,6 +41,18 @@ def _bytes_definition(vocabulary: dict[str, int]) -> bytes:
     return orjson.dumps({"version": "1.0", "added_tokens": [eos], "model": model})
 
 
+def _strings(value: Any, found: list[str]) -> list[str]:
+    if type(value) is dict:
+        found += value
+        value = value.values()
+    for item in value:
+        if type(item) is str:
+            found.append(item)
+        elif type(item) in (dict, list):
+            _strings(item, found)
+    return found
+
+
 class Markers:
     """The special tokens, and those other added tokens that the template spells, such as `<think>`."""
 
@@ -56,20 +68,17 @@ class Markers:
         model = content["model"]
         self.unknown: int | None = vocabulary.get(model.get("unk_token"), model.get("unk_id"))  # any text may give it
 
+    def are_in(self, value: Any) -> bool:
+        """Whether a string in a JSON array or object spells one."""
+        return bool(self.pattern.search("\0".join(_strings(value, []))))
+
     def hide(self, value: Any, *, special_only: bool = False) -> Any:
-        """In all strings of a JSON value. It is returned itself, and not a copy, if it spells no marker."""
+        """A copy of a JSON value, with the markers in all its strings hidden."""
         if isinstance(value, str):
-            if not self.pattern.search(value):
-                return value
-            hidden = self.pattern.sub(lambda found: self._hidden(found[0], special_only), value)
-            return value if hidden == value else hidden
+            return self.pattern.sub(lambda found: self._hidden(found[0], special_only), value)
         if isinstance(value, dict):
-            copy: Any = {self.hide(key): self.hide(item, special_only=special_only) for key, item in value.items()}
-        elif isinstance(value, list):
-            copy = [self.hide(item, special_only=special_only) for item in value]
-        else:
-            return value
-        return value if copy == value else copy
+            return {self.hide(key): self.hide(item, special_only=special_only) for key, item in value.items()}
+        return [self.hide(item, special_only=special_only) for item in value] if isinstance(value, list) else value
 
     def _hidden(self, spelling: str, special_only: bool) -> str:
         return spelling if special_only and spelling not in self._special else f"{_HIDDEN}{self.ids[spelling]:010}"

@@ -20,6 +20,7 @@ CLOCK = "strftime_now"
 _MARK = "plast_uring_mark"  # the filter that makes one
 _LOOP_END, _GENERATION, _GENERATION_END = "loop end", "generation", "generation end"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_SAFE_ATTRIBUTES: set[tuple[type, str]] = set()
 
 
 class Rendered(NamedTuple):
@@ -70,6 +71,12 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """The sandbox's answer depends on the type and the name alone, and takes it long."""
+        if (key := (type(obj), attr)) not in _SAFE_ATTRIBUTES and super().is_safe_attribute(obj, attr, value):
+            _SAFE_ATTRIBUTES.add(key)
+        return key in _SAFE_ATTRIBUTES
 
 
 class _Namespace(utils.Namespace):

@@ -13,6 +13,7 @@ from . import (
     auto_backend,
     beyond_memory,
     cached,
+    chat,
     checking,
     data,
     formats,
@@ -139,6 +140,12 @@ _GROUPS = _ON_LARGE | {
     ),
     "pretokenize": _Group(
         "pretokenize", _text, 4, lambda b, n: tokenizing.compare(b.folder, b.texts, n, b.settings.tokenizer, b.rounds)
+    ),
+    "chat": _Group(
+        "preparing conversations",
+        lambda settings: min(settings.text_bytes, chat.MAX_BYTES),
+        12,
+        lambda b, n: chat.compare(b.folder, b.texts, n, b.settings.tokenizer, b.rounds),
     ),
     "text": _Group(
         "text on the fly",
