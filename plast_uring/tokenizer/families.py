@@ -4,7 +4,7 @@ The reference is the installed `tokenizers`. To add a family, give it a line in 
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import byte_level
@@ -12,6 +12,8 @@ from . import byte_level
 SPACE = "\u2581"  # as SentencePiece spells it
 OLDEST_REFERENCE = (0, 21, 4)  # before it, thousands of newer letters are no letters to its regular expressions
 
+_MAX_OVERLAPPED = 4  # every document is searched for each
+_BYTES_OF_UTF_8 = frozenset(byte_level.spelled(bytes([*range(0xC0), *range(0xC2, 0xF5)])))  # GPT-NeoX has no others
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -47,6 +49,7 @@ _NEWER_THAN_UNICODE_9 = """
 class Family(NamedTuple):
     differing: tuple[range, ...] = ()  # a document with one of these code points goes to the reference
     has_metaspace: bool = False  # a step that fastokens lacks
+    overlapped: tuple[str, ...] = ()  # a document that spells one of these added tokens goes to the reference too
 
 
 def family_of(content: Mapping[str, Any], reference: tuple[int, ...]) -> Family | None:
@@ -63,13 +66,14 @@ def family_of(content: Mapping[str, Any], reference: tuple[int, ...]) -> Family 
             return _sentence_piece(normalizers, splitters, model["vocab"], added)
         patterns = _patterns(splitters)
         is_known = patterns in _SPLITS and normalizers in ([], [{"type": "NFC"}])
-        if not is_known or not model["vocab"].keys() >= byte_level.ALPHABET:
+        overlapped = tuple(_overlapped(added))
+        if not is_known or not model["vocab"].keys() >= _BYTES_OF_UTF_8 or len(overlapped) > _MAX_OVERLAPPED:
             return None
     except (LookupError, TypeError, AttributeError):  # the reference says what is wrong with it, if anything
         return None
     differing = _LONG_S * (_ENDING in patterns[0]) + _NEWER_THAN_UNICODE_9 * bool(normalizers and reference >= (1,))
     spans = (span.split("-") for span in differing.split())
-    return Family(tuple(range(int(span[0], 16), int(span[-1], 16) + 1) for span in spans))
+    return Family(tuple(range(int(span[0], 16), int(span[-1], 16) + 1) for span in spans), overlapped=overlapped)
 
 
 def _steps(step: Mapping[str, Any] | None, key: str) -> list[Mapping[str, Any]]:
@@ -84,26 +88,29 @@ def _is_plain_bpe(model: Mapping[str, Any]) -> bool:
 
 
 def _are_plain(added: Sequence[Mapping[str, Any]], vocabulary: Mapping[str, int]) -> bool:
-    """Whether both libraries number and find the added tokens alike.
-
-    The reference numbers them itself, whatever the file says. And it looks for those that are `normalized` in a second
-    pass, which matters only if one of them can overlap one of the others.
-    """
+    """Whether both libraries number the added tokens alike, as the reference ignores the file's numbers."""
     new_ids = itertools.count(len(vocabulary))
     for token in added:
         if token["single_word"]:  # the two see the ends of words in different places
             return False
         if token["id"] != (vocabulary[token["content"]] if token["content"] in vocabulary else next(new_ids)):
             return False
-    first, second = ([t["content"] for t in added if t["normalized"] == normalized] for normalized in (False, True))
-    return not (_may_start_within(first, second) or _may_start_within(second, first))
+    return True
 
 
-def _may_start_within(tokens: Sequence[str], others: Sequence[str]) -> bool:
-    beginnings = {token[:stop] for token in tokens for stop in range(1, len(token) + 1)}
-    whole = "\0".join(others)
-    endings = (other[start:] for other in others for start in range(len(other)))
-    return not beginnings.isdisjoint(endings) or any(token in whole for token in tokens)
+def _overlapped(added: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """The added tokens within which one of the other kind may start.
+
+    The reference looks for those that are `normalized` in a second pass, and fastokens for all at once.
+    """
+    kinds = [[token["content"] for token in added if token["normalized"] == kind] for kind in (False, True)]
+    for outer, inner in (kinds, kinds[::-1]):
+        beginnings = {token[:stop] for token in inner for stop in range(1, len(token) + 1)}
+        whole = "\0".join(outer)
+        enclosed = [token for token in inner if token in whole]
+        for token in outer:
+            if any(token[at:] in beginnings for at in range(len(token))) or any(map(token.__contains__, enclosed)):
+                yield token
 
 
 def _patterns(splitters: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ class FastEncoder:
         import fastokens
 
         self._reference = reference
+        self._overlapped = family.overlapped
         self._differing = np.zeros(0x110000, np.uint8) if family.differing else None
         for span in family.differing:
             self._differing[span.start : span.stop] = 1  # type: ignore[index]
@@ -31,8 +32,10 @@ class FastEncoder:
         self._tokenizer.no_truncation()
 
     def left_to_reference(self, texts: list[str]) -> list[int]:
-        """The numbers of the texts with a character on which the two libraries differ."""
-        return [] if self._differing is None else with_any_of(texts, self._differing)
+        """The numbers of the texts with a character or an added token on which the two libraries differ."""
+        found = [] if self._differing is None else with_any_of(texts, self._differing)
+        found += (number for token in self._overlapped for number, text in enumerate(texts) if token in text)
+        return sorted(set(found))
 
     def encode(self, texts: list[str], form: Form) -> Documents:
         if not (others := self.left_to_reference(texts)):

@@ -102,7 +102,7 @@ def test_added_tokens_with_any_flag_give_the_librarys_ids_or_are_left_to_it(fami
         assert flag == "single_word" or family.startswith("SentencePiece")
 
 
-@pytest.mark.parametrize("name", families.FROM_HUB | families.FROM_WHEELS if EFFORT > 1 else ["GPT-2"])
+@pytest.mark.parametrize("name", families.FROM_HUB | families.FROM_WHEELS if EFFORT > 1 else families.FROM_HUB)
 def test_real_vocabularies_give_the_librarys_ids(name):
     texts = hard_texts(200 * EFFORT)
     real = sample_texts(os.environ.get("BENCH_CORPUS"), 100_000 * EFFORT)
@@ -150,12 +150,15 @@ def unusual(change):
         "lower case",
         "a gap",
         "a misnumbered token",
-        "overlapping tokens",
         "a letter is missing",
     ],
 )
 def test_other_pipelines_are_left_to_the_reference(change):
     assert loading.family(json.dumps(unusual(change)).encode()) is None
+
+
+def test_added_tokens_that_overlap_give_the_librarys_ids():
+    assert_same(unusual("overlapping tokens"), *((hard_texts(100), parse) for parse in (False, True)))
 
 
 @pytest.fixture
