@@ -3,6 +3,8 @@
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy, memset
 
+import numpy as np
+
 
 def copy_ranges(
     const uint8_t[::1] source,
@@ -66,3 +68,47 @@ def gather_bits(const uint8_t[::1] source, const int64_t[:, ::1] moves, uint64_t
                 if (to & 63) + count > 64:
                     target[(to >> 6) + 1] |= bits >> (64 - (to & 63))
                 at, to, left = at + count * stride, to + count, left - count
+
+
+# The next two are a few lines of NumPy each, every one of which would have to win the GIL back from the consumer.
+
+def places_as_bits(
+    const int64_t[:, ::1] spans,
+    const int64_t[::1] source_ids,
+    const int64_t[::1] widths,
+    int64_t row_bytes,
+    int64_t row_bits,
+):
+    """The same spans, with each one's byte in rows of tokens turned into its bit in rows of a bit for each token."""
+    cdef Py_ssize_t i, row
+    result = np.empty((spans.shape[0], 3), np.int64)
+    cdef int64_t[:, ::1] out = result
+    for i in range(spans.shape[0]):
+        row = spans[i, 2] // row_bytes
+        out[i, 0], out[i, 1] = spans[i, 0], spans[i, 1]
+        out[i, 2] = row * row_bits + (spans[i, 2] - row * row_bytes) // widths[source_ids[row]]
+    return result
+
+
+def plan_moves(
+    const int64_t[:, ::1] pieces, const int64_t[::1] first_bytes, const int64_t[::1] strides, int64_t first_place
+):
+    """The spans that read the pieces' masks to `first_place` and on, their bytes in all, and the moves from there.
+
+    A piece is a row of (shard, first token in it, tokens, first bit in the target). Each shard has the byte at which
+    its mask begins, and a stride as `gather_bits` takes it.
+    """
+    cdef Py_ssize_t i, count = 0
+    cdef int64_t stride, bit, length, size = 0
+    spans, moves = np.empty((pieces.shape[0], 3), np.int64), np.empty((pieces.shape[0], 4), np.int64)
+    cdef int64_t[:, ::1] span = spans, move = moves
+    for i in range(pieces.shape[0]):
+        stride = strides[pieces[i, 0]]
+        bit = pieces[i, 1] * stride
+        length = ((bit & 7) + pieces[i, 2] * stride + 7) >> 3
+        move[i, 0], move[i, 1], move[i, 2], move[i, 3] = 8 * size + (bit & 7), stride, pieces[i, 2], pieces[i, 3]
+        if length:
+            span[count, 0] = first_bytes[pieces[i, 0]] + (bit >> 3)
+            span[count, 1], span[count, 2] = length, first_place + size
+            count, size = count + 1, size + length
+    return spans[:count], size, moves

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._gather import gather_bits
+from .._gather import gather_bits, plan_moves
 from ..formats import Layout, Shard, Shards
 from ..order._extents import locate
 from .extents import ExtentMap
@@ -28,14 +28,15 @@ class MaskReads(NamedTuple):
 class MaskMap:
     """For the shards of one or more datasets, joined as in an `ExtentMap`. A shard without a mask is all trained on."""
 
-    def __init__(self, layouts: Sequence[Layout]) -> None:
+    def __init__(self, layouts: Sequence[Layout], first_byte: int = 0) -> None:
+        """`first_byte` is where the masks begin, in a stream that has others' tokens before them."""
         self._starts = np.append(0, np.cumsum(np.concatenate([layout.shards.tokens for layout in layouts])))
         count = len(self._starts) - 1
         self._zeros, self._ones = np.zeros(count, np.int64), np.ones(count, np.int64)
         self._first_bytes = np.zeros(count, np.int64)  # of each shard's mask, in the masks' stream
         self._strides = np.zeros(count, np.int64)  # the bits from one token to the next; 0 without a mask
         masks: list[Shard] = []
-        first_shard = size = 0
+        first_shard, size = 0, first_byte
         for layout in layouts:
             for number, shard in enumerate(layout.shards, first_shard) if layout.masks else ():
                 if layout.masks and shard.mask is not None:
@@ -45,17 +46,13 @@ class MaskMap:
             first_shard += len(layout.shards)
         self.layout = Layout("masks", np.dtype(np.uint8), Shards.of(masks), cache=layouts[0].cache)
 
-    def reads(self, spans: NDArray[np.int64]) -> MaskReads:
-        """Spans are rows of (first token, tokens, the first one's place among the bits that are gathered)."""
-        shards, within, counts, targets = locate(spans, self._starts, self._zeros, self._ones).T
-        strides = self._strides[shards]
-        first_bits = within * strides
-        skipped = first_bits & 7
-        sizes = (skipped + counts * strides + 7) >> 3
-        places = np.cumsum(sizes) - sizes
-        reads = np.stack([self._first_bytes[shards] + (first_bits >> 3), sizes, places], axis=1)
-        moves = np.stack([8 * places + skipped, strides, counts, targets], axis=1)
-        return MaskReads(reads if strides.all() else reads[strides > 0], int(sizes.sum()), moves)
+    def reads(self, spans: NDArray[np.int64], first_place: int = 0) -> MaskReads:
+        """Spans are rows of (first token, tokens, the first one's place among the bits that are gathered).
+
+        `first_place` is the byte of a slot at which the buffer begins.
+        """
+        pieces = locate(spans, self._starts, self._zeros, self._ones)
+        return MaskReads(*plan_moves(pieces, self._first_bytes, self._strides, first_place))
 
     def read(self, start: int, stop: int) -> NDArray[np.bool_]:
         """For those with no engine."""

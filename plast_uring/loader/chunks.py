@@ -140,7 +140,7 @@ class ChunkReader:
         extents = self._extents.extents(spans)
         bits = None if self._loss is None else self._loss.start(row_spans, source_ids, slot, skipped)
         if bits is not None:
-            extents = np.concatenate([extents, self._extents.extents(bits.spans)])
+            extents = np.concatenate([extents, self._extents.extents(bits.reads.spans)])
         self._engine.submit(extents, slot)
         tokens = self._tokens(slot[skipped:], sample_ids, schedule.batch_size * row_stride, row_stride)
         rows = Rows(tokens, sample_ids, source_ids, segments)

@@ -26,13 +26,14 @@ def ring_bytes(layouts: Sequence[Layout], schedule: Schedule, output: Output, co
     if config.ring_size < DEFAULT_RING_BYTES or not any(layout.in_place for layout in layouts):
         return config.ring_size  # whoever lowered it wants a limit
     # A block is one read only if its turn fits a slot. There are two of those, and an eighth of the ring is staging.
-    needed = 2 * (steps_read_together(schedule) * schedule.batch_size * output.slot_row_bytes + 4 * PAGE) * 8 // 7
+    needed = 2 * (steps_read_together(schedule) * schedule.batch_size * output.row_bytes + 4 * PAGE) * 8 // 7
     return needed if config.ring_size < needed <= _MAX_GROWTH * config.ring_size else config.ring_size
 
 
 def allocate(size: int, output: Output, target: Target, batch_size: int, readers: int | str) -> tuple[Delivery, Ring]:
     """A ring with `size` bytes for tokens, and the way from it to the caller."""
     batch_bytes = batch_size * output.slot_row_bytes
+    size = size * output.slot_row_bytes // output.row_bytes  # loss masks come on top, and use little of their room
     if target.gpu is None:
         delivery = Delivery(output, target)
     else:

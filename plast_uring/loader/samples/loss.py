@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._gather import places_as_bits
 from ...dataset import Source
 from ...dataset.masks import MaskMap, MaskReads
 from ...deliver import Output, loss_bits_in
@@ -14,8 +15,7 @@ from ...deliver import Output, loss_bits_in
 class PendingBits(NamedTuple):
     """A slot has [ tokens | loss bits | masks as they are stored ]. The last part is needed only until `finish`."""
 
-    spans: NDArray[np.int64]  # for the engine
-    reads: MaskReads
+    reads: MaskReads  # its spans are for the engine
     stored: NDArray[np.uint8]
     bits: NDArray[np.uint8]
 
@@ -30,8 +30,8 @@ class Loss:
 
     def __init__(self, sources: Sequence[Source], output: Output) -> None:
         self._output = output
-        self._masks = MaskMap([source.layout for source in sources])
-        self._first_mask = sum(int(source.shard_starts[-1]) for source in sources)
+        tokens = sum(int(source.shard_starts[-1]) for source in sources)
+        self._masks = MaskMap([source.layout for source in sources], first_byte=tokens)
         self._widths = np.array([source.dtype.itemsize for source in sources], np.int64)
         self.layout = self._masks.layout
 
@@ -43,10 +43,5 @@ class Loss:
         end_of_tokens = skipped + source_ids.size * output.row_bytes
         bits = loss_bits_in(slot, end_of_tokens, source_ids.shape, output)
         first_stored = bits.ctypes.data + bits.nbytes - slot.ctypes.data
-        rows, places = np.divmod(spans[:, 2], output.row_bytes)
-        spans = spans.copy()
-        spans[:, 2] = rows * (8 * output.loss_bytes) + places // self._widths[source_ids.ravel()[rows]]
-        reads = self._masks.reads(spans)
-        return PendingBits(
-            reads.spans + np.array([self._first_mask, 0, first_stored]), reads, slot[first_stored:], bits
-        )
+        spans = places_as_bits(spans, source_ids.ravel(), self._widths, output.row_bytes, 8 * output.loss_bytes)
+        return PendingBits(self._masks.reads(spans, first_stored), slot[first_stored:], bits)
