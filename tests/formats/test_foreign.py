@@ -209,11 +209,11 @@ class TestNothingIsGuessed:
             pu.open_dataset(tmp_path, dtype="u2")
 
     def test_the_column(self, tmp_path):
-        pq.write_table(pa.table({"input_ids": [[1, 2]], "labels": [[3]], "text": ["a"]}), tmp_path / "a.parquet")
+        pq.write_table(pa.table({"input_ids": [[1, 2]], "others": [[3]], "text": ["a"]}), tmp_path / "a.parquet")
         for column, words in ((None, "several columns"), ("text", "integers"), ("other", "is not there")):
-            with raises(ValueError, "a.parquet", words, "column=", "'labels' (list"):
+            with raises(ValueError, "a.parquet", words, "column=", "'others' (list"):
                 pu.open_dataset(tmp_path, column=column)
-        assert all_documents(pu.open_dataset(tmp_path, column="labels")) == [[3]]
+        assert all_documents(pu.open_dataset(tmp_path, column="others")) == [[3]]
         pq.write_table(pa.table({"input_ids": [[1, 2]]}), tmp_path / "a.parquet")
         pq.write_table(pa.table({"labels": [[1, 2]]}), tmp_path / "b.parquet")
         with raises(ValueError, "b.parquet", "column="):
@@ -297,7 +297,7 @@ class TestNothingIsGuessed:
     def test_a_loss_mask_is_not_passed_over_in_silence(self, tmp_path):
         VARIANTS["datatrove"].make(tmp_path)
         (tmp_path / "000_merged.ds.loss").touch()
-        with pytest.warns(RuntimeWarning, match="masks some tokens"):
+        with raises(ValueError, "000_merged.ds.loss has 0 bytes", "mask=None"):
             pu.open_dataset(tmp_path)
 
 

@@ -171,9 +171,9 @@ def test_a_state_may_gain_keys_within_its_version(counting):
 def test_a_plan_of_a_newer_version_is_not_used(tmp_path):
     data, config = write_documents(tmp_path / "a", counting_documents([3, 7, 5, 5] * 4)), pu.Config(cache_dir=tmp_path)
     state = id_loader(data, packing="best_fit", config=config).state_dict()
-    (plan,) = tmp_path.glob("plans/*.v1")
+    (plan,) = tmp_path.glob("plans/*.v2")
     good = plan.read_bytes()
-    plan.write_bytes(good.replace(b"plast_uring plan\1", b"plast_uring plan\2")[:-8] + bytes(8))
+    plan.write_bytes(good.replace(b"plast_uring plan\2", b"plast_uring plan\3")[:-8] + bytes(8))
     assert id_loader(data, packing="best_fit", config=config).state_dict() == state and plan.read_bytes() == good
 
 
