@@ -16,13 +16,14 @@ def places(done: Sequence[tuple[Unit, Result]]) -> Iterator[tuple[Result, list[t
 
     A file is named from the folder that holds all inputs, so that no path is absolute.
     """
-    root = os.path.commonpath([os.path.dirname(piece.file.path) for unit, _ in done for piece in unit.pieces])
+    common = os.path.commonprefix([piece.file.path for unit, _ in done for piece in unit.pieces])
+    root = common[: common.rfind("/") + 1]
     before = 0
     for unit, result in done:
         found = []
         for piece, count in zip(unit.pieces, result.lines, strict=True):
             before = before if piece.start else 0
-            found.append((corpus.name_of(piece.file).removeprefix(os.path.join(root, "")), before))
+            found.append((corpus.name_of(piece.file).removeprefix(root), before))
             before += count
         yield result, found
 

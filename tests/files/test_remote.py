@@ -170,9 +170,9 @@ def test_ranks_fetch_little_twice_where_lanes_outnumber_the_blocks(site, tmp_pat
 
 
 def test_the_cuts_of_a_grid():
-    for grid in (Grid(10), Grid(10, 23, parts=3), Grid(7, 2, parts=7)):
+    for grid in (Grid(10), Grid(10, parts=3, shift=7), Grid(7, parts=7, shift=5)):
         step = grid.tokens // grid.parts
-        every = [t for t in range(40) if (t - grid.first) % grid.tokens in range(0, step * grid.parts, step)]
+        every = [t for t in range(40) if (t + grid.shift) % grid.tokens in range(0, step * grid.parts, step)]
         for start, stop in itertools.combinations(range(40), 2):
             assert grid.cuts(start, stop).tolist() == [token for token in every if start <= token < stop]
 
