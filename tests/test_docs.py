@@ -121,7 +121,7 @@ def run_command(command):
         only_parse(words[ours[0] + 1 :])
     elif ours:
         if "state.json" in words:
-            save_state("--weights" in words)
+            save_state("web=tokens/web" in words)
         assert main(words[ours[0] + 1 :]) == 0, command
     elif words[0] == "make":
         assert re.search(rf"^\.PHONY:.* {words[1]}( |$)", (ROOT / "Makefile").read_text(), re.MULTILINE), command

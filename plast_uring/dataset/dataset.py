@@ -95,7 +95,8 @@ class Dataset:
     def _number(self, i: Any) -> int:
         """Of a document that exists."""
         number = arguments.integer("the document's number", i, -(2**62))
-        if not 0 <= number < (count := self._count_documents("Use read(start, stop).")):
+        count = self._count_documents("Use read(start, stop).")
+        if not 0 <= number < count:
             raise RangeError(f"there is no document {i}: {self} has documents 0 to {count - 1}")
         return number
 

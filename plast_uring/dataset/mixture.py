@@ -96,7 +96,7 @@ class Mixture:
         sizes = [source.num_tokens for source in inside.sources]
         tokens = arguments.tokens("tokens", self._budget or sum(sizes) if tokens is None else tokens, seq_len)
         if inside.phases:
-            blend = Blend(inside.names, [inside.recipe(seq_len, seq_len)], {}, order=1, seed=0, lanes=None)
+            blend = Blend(inside.names, [inside.recipe(seq_len, seq_len)], {}, inside.order, seed=0, lanes=None)
             used = [rows * seq_len for rows in blend.drawn(tokens // seq_len)[0].tolist()]
         else:
             used = [tokens * size // sum(sizes) for size in sizes]

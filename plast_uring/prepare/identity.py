@@ -32,12 +32,12 @@ def settings(content: Manifest) -> dict[str, Any]:
     return own | {"tokenizer": {key: content.tokenizer.get(key) for key in manifest.NO_TOKENIZER}} | content.job
 
 
-def encoding(record: dict[str, Any]) -> dict[str, Any]:
+def encoder(record: dict[str, Any]) -> dict[str, Any]:
     """The part of a tokenizer's record that may change while a dataset is made."""
     return {key: record[key] for key in ("awkward_xxh3", "libraries") if key in record}
 
 
-def joined_encoding(earlier: dict[str, Any], now: dict[str, Any], refusal: str) -> dict[str, Any]:
+def joined_encoder(earlier: dict[str, Any], now: dict[str, Any], refusal: str) -> dict[str, Any]:
     """`now`, with the libraries of both. Raises if they encode differently. Release 0.1.0 has recorded neither."""
     before = list(earlier.get("libraries", ()))
     if earlier.get("awkward_xxh3", now.get("awkward_xxh3")) != now.get("awkward_xxh3"):
@@ -54,7 +54,7 @@ def difference(found: dict[str, Any], wanted: dict[str, Any], may_change: Collec
         return f"it was made {change}"
     found, wanted = _UNLESS_RECORDED | found, _UNLESS_RECORDED | wanted
     for name, value in wanted.items():
-        if name not in ("inputs", "encoding") and found.get(name) != value:
+        if name not in ("inputs", "encoder") and found.get(name) != value:
             values = f" ({found.get(name)!r}, not {value!r})" if name not in ("tokenizer", "append") else ""
             return f"it was made with another {name}{values}"
     old, new = ([e for e in _inputs(job) if e.get("name") not in may_change] for job in (found, wanted))

@@ -256,7 +256,7 @@ class _Job:
                 )
             journal.discard()
             earlier = None
-        job["encoding"] = self._settle_encoding(earlier and earlier.get("encoding"))
+        job["encoder"] = self._settle_encoder(earlier and earlier.get("encoder"))
         if earlier != job or not (self._work / publish.JOB_FILE).exists():
             journal.begin(job)
         bos, eos, dtype = self.wanted.bos, self.wanted.eos, np.dtype(self.wanted.dtype)
@@ -265,16 +265,16 @@ class _Job:
             bos, eos, dtype, options.shard_size, options.skip, str(self._work), fingerprint, chat=self._chat, **how
         )
 
-    def _settle_encoding(self, begun_with: dict[str, Any] | None) -> dict[str, Any]:
+    def _settle_encoder(self, begun_with: dict[str, Any] | None) -> dict[str, Any]:
         """See that this process's libraries encode as those of the earlier work did, and note all in the manifest."""
-        own = identity.encoding(self.wanted.tokenizer)
+        own = identity.encoder(self.wanted.tokenizer)
         may_start_anew = self._options.overwrite and self._part is None
         if begun_with and may_start_anew and begun_with["awkward_xxh3"] != own["awkward_xxh3"]:
             self.journal.discard()
             begun_with = None
-        own = identity.joined_encoding(begun_with or {}, own, f"cannot go on with the job in {self._out}")
+        own = identity.joined_encoder(begun_with or {}, own, f"cannot go on with the job in {self._out}")
         if self._base:
-            own = identity.joined_encoding(self._base.tokenizer, own, f"cannot append to {self._out}")
+            own = identity.joined_encoder(self._base.tokenizer, own, f"cannot append to {self._out}")
         self.wanted = dataclasses.replace(self.wanted, tokenizer=self.wanted.tokenizer | own)
         return own
 
@@ -311,7 +311,7 @@ class _Job:
                 if content := self._finished(anew=False):
                     return content
                 self.journal.load(options.skip)
-                self._settle_encoding((self.journal.job() or {}).get("encoding"))  # other parts have added theirs
+                self._settle_encoder((self.journal.job() or {}).get("encoder"))  # other parts have added theirs
             if (done := units.outcome(todo, self.journal.finished)) is None:
                 return None
             for file in self._files:

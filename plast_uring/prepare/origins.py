@@ -48,7 +48,10 @@ def write(
                 documents = shuffle.numbers(seed, np.fromfile(keys_path, np.uint64, shard.documents, offset=8 * first))
         own = firsts.searchsorted(documents, "right") - 1
         content = origins.encode(runs[own, 0], runs[own, 1] + documents - firsts[own], names, shard.xxh3)
-        durable.write_whole(work / (shard.name + manifest.ORIGINS), [content])
+        path = work / (shard.name + manifest.ORIGINS)  # a job that is killed here writes it again
+        with trying_to(f"write {path}"):
+            path.write_bytes(content)
+        durable.sync(path)
         return dataclasses.replace(shard, origins_xxh3=xxhash.xxh3_64_hexdigest(content))
 
     groups = [(result.shards, _path(work, result, shuffle.KEYS_SUFFIX)) for result in shuffled] or [(shards, None)]

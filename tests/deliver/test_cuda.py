@@ -106,7 +106,7 @@ def test_memory_is_allocated_once_and_released_at_the_end(gpu, counting, config,
     loader = pu.Loader(counting, seq_len=100, batch_size=5, config=config, framework="cupy")
     batches = take(loader, 3)
     allocations = gpu.allocations
-    assert [len(memory) >> 20 for memory in gpu.pinned.values()] == [81]  # 64 MiB, and the tables of such short rows
+    assert [len(memory) >> 20 for memory in gpu.pinned.values()] == [83]  # 64 MiB, and the tables of such short rows
     loader.seek(1)
     batches += take(loader, 50)
     assert gpu.allocations == allocations

@@ -34,7 +34,7 @@ def evict(path):
     """As the kernel does when memory is short, even where the file is mapped."""
     for start, end in mappings_of(path):
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
-    drop_cache([path])
+    drop_cache([Path(path)])
 
 
 def make_cold(path):

@@ -63,6 +63,7 @@ def test_our_files_are_bare_tokens_and_megatrons_index(tmp_path, dtype, code):
     manifest = json.loads(files["manifest.json"])
     assert [manifest[key] for key in ("version", "dtype", "highest_id", "bos", "eos")] == [1, dtype, 256, None, 256]
     digests = dict(xxh3=xxhash.xxh3_64_hexdigest(files["shard_00000.bin"]), index_xxh3=xxhash.xxh3_64_hexdigest(index))
+    digests |= {f"{kind}_xxh3": xxhash.xxh3_64_hexdigest(files[f"shard_00000.{kind}"]) for kind in ("crc", "origins")}
     assert manifest["shards"] == [dict(name="shard_00000", tokens=7, documents=2, **digests)]
     assert str(tmp_path).encode() not in files["manifest.json"]
     assert manifest["manifest_xxh3"] == xxhash.xxh3_64_hexdigest(files["manifest.json"].split(b'"manifest_xxh3"')[0])

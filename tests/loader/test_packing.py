@@ -48,6 +48,7 @@ def sources(draw, folder, first_id):
 
 @settings(max_examples=150)
 @given(st.data())
+@pytest.mark.filterwarnings("ignore:.*(never ends|order=2|sizes that fit):RuntimeWarning")
 def test_any_combination_equals_the_oracle_and_resumes_on_other_ranks(tmp_path_factory, data):
     folder, draw = tmp_path_factory.mktemp("any"), data.draw
     datasets, corpora = zip(
@@ -227,7 +228,7 @@ def test_a_plan_with_damage_in_any_field_is_made_again(data, tmp_path, monkeypat
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     loader = load(data, packing="best_fit")
     state, expected = loader.state_dict(), list(loader)
-    (path,) = (tmp_path / "cache/plans").glob("*.v1")
+    (path,) = (tmp_path / "cache/plans").glob("*.v?")
     content = path.read_bytes()
     for at in range(0, len(content), 5):  # which meets each field of the trailer
         path.unlink()
@@ -241,7 +242,7 @@ def test_a_plan_with_damage_in_any_field_is_made_again(data, tmp_path, monkeypat
 def test_a_plan_that_is_damaged_in_mid_run_is_made_again(data, tmp_path, damage):
     loader = load(data, packing="best_fit")
     expected = [loader.batch_at(step) for step in range(len(loader))]
-    with open(*(tmp_path / "cache/plans").glob("*.v1"), "r+b") as file:
+    with open(*(tmp_path / "cache/plans").glob("*.v?"), "r+b") as file:
         damage(file)
     np.testing.assert_equal(list(loader), expected)
 

@@ -170,6 +170,7 @@ def test_real_tokenizers_give_the_librarys_ids_on_both_apis(tmp_path, encode, na
     ("name", "digest"),
     [(GPT2, "edb69ad9c487"), ("google-bert/bert-base-uncased", "4990465681dc"), ("google-t5/t5-small", "b3c4a74b3438")],
 )
+@pytest.mark.filterwarnings("ignore:the text often spells")
 def test_both_apis_give_the_same_ids_on_random_hard_text(encode, name, digest):
     from_hub(name)
     rng = random.Random(0)

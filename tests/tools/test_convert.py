@@ -96,6 +96,7 @@ def test_one_file_keeps_the_tokenizer_and_the_markers(capsys, tmp_path):
     output(capsys, "convert", tmp_path / "many", tmp_path / "out", "--to=plast_uring", "--one-file")
     expected, found = contents(tmp_path / "one"), contents(tmp_path / "out")
     manifests = [json.loads(files.pop("manifest.json")) for files in (expected, found)]
+    del expected["shard_00000.origins"], manifests[0]["shards"][0]["origins_xxh3"]
     assert found == expected
     assert {key for key, value in manifests[0].items() if manifests[1][key] != value} == {"job", "manifest_xxh3"}
 

@@ -79,7 +79,7 @@ def likelier_bits(sample: bytes, dtype: np.dtype[Any]) -> int | None:
     values = {width: np.frombuffer(sample, f"<u{width}", len(sample) // width) for width in (1, 2, 4, 8)}
     own = dtype.itemsize
     for width in (8, 4):
-        if width > own and values[width].max() < _LARGE_VOCABULARY and np.median(values[width]) >= 32:
+        if width > own and values[width].max() < _LARGE_VOCABULARY and np.median(values[own][:: width // own]) >= 32:
             return 8 * width
     if own > 2 and np.median(np.frombuffer(sample, dtype, len(sample) // own)) >= 4 * _LARGE_VOCABULARY:
         upper_halves = np.unique(values[own] >> (4 * own))
