@@ -20,7 +20,8 @@ def without(source: Source, given: Any) -> Source:
     in_shards = np.split(numbers, numbers.searchsorted(source.shard_documents[1:-1]))
 
     def spans_in(shard: int) -> Numbers:
-        return _spans(source, shard, in_shards[shard] - source.shard_documents[shard]) + source.shard_starts[shard]
+        wanted = in_shards[shard] - source.shard_documents[shard]
+        return _spans(source, shard, wanted) + int(source.shard_starts[shard])
 
     shards = [shard for shard, own in enumerate(in_shards) if len(own)]
     found = parallel.in_order(spans_in, shards, True) if source.layout.is_remote else map(spans_in, shards)

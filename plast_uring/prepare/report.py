@@ -16,7 +16,8 @@ def places(done: Sequence[tuple[Unit, Result]]) -> Iterator[tuple[Result, list[t
 
     A file is named from the folder that holds all inputs, so that no path is absolute.
     """
-    common = os.path.commonprefix([piece.file.path for unit, _ in done for piece in unit.pieces])
+    paths = [piece.file.path for unit, _ in done for piece in unit.pieces]
+    common = os.path.commonprefix(paths)  # noqa: RUF071 (commonpath would spoil the "//" of a URL)
     root = common[: common.rfind("/") + 1]
     before = 0
     for unit, result in done:

@@ -69,7 +69,7 @@ class TestResume:
             summary = command(capsys, path, "--out", out)
             assert contents(out) == contents(tmp_path / "clean") and not (out / ".unfinished").exists()
             assert (summary["new_tokens"] < summary["tokens"]) == kept[-1]
-        assert kept == [False] * 2 + [True] * 10
+        assert kept == [False] * 2 + [True] * 12
 
     @pytest.mark.parametrize("options", [{}, {"overwrite": True}])
     def test_it_goes_on_again_and_again(self, tmp_path, mixed, options):
@@ -87,7 +87,7 @@ class TestResume:
     def test_the_moves_that_release_0_1_has_begun_are_completed(self, tmp_path, renames):
         old, new = write_jsonl(tmp_path / "old.jsonl", ["a", None, "b"]), write_jsonl(tmp_path / "new.jsonl", ["c"])
         pretokenize(old, out := tmp_path / "out", shard_size=4, on_error="skip")
-        before = {path: path.read_bytes() for path in out.iterdir() if path.suffix != ".crc"}
+        before = {path: path.read_bytes() for path in out.iterdir() if path.suffix not in (".crc", ".origins")}
         assert kill(new, out, renames, overwrite=True)
         moves = json.loads((path := out / ".unfinished/moves.json").read_text())["moves"]
         del moves["manifest.json"]
