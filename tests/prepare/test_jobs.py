@@ -27,7 +27,7 @@ KILLED = """
     import json, os, pathlib, sys, helpers, inline
     inline.job.Pool, os.fsync = inline.InlinePool, int
     left, replace = iter(range(int(sys.argv[3]))), pathlib.Path.replace
-    pathlib.Path.replace = lambda *paths: os._exit(9) if next(left, None) is None else replace(*paths)
+    pathlib.Path.replace = lambda a, b: os._exit(9) if a.exists() and next(left, None) is None else replace(a, b)
     helpers.pretokenize(sys.argv[1], sys.argv[2], **json.loads(sys.argv[4]))
 """
 
