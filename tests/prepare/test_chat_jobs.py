@@ -13,6 +13,7 @@ import pytest
 from chatting import TEMPLATE, chat, marked, stored, write_chat_tokenizer, write_rows
 from helpers import contents, needs, pretokenize, raises, write_jsonl
 from inline import inline_jobs  # noqa: F401
+from servers import on
 
 import plast_uring as pu
 from plast_uring.cli import main
@@ -122,6 +123,15 @@ def test_arrows_padding_is_removed_with_a_warning_and_jsons_nulls_stay(prepare, 
 def test_a_shuffle_keeps_each_mask_with_its_conversation(prepare):
     shuffled = prepare(ROWS[:50], shuffle_documents=1)
     assert shuffled != EXPECTED[:50] and sorted(shuffled) == sorted(EXPECTED[:50])
+
+
+@on("memory")
+def test_masks_are_uploaded_and_appended_to_at_a_url(prepare, tmp_path, model, site):
+    for number, rows in enumerate((ROWS[:30], ROWS[30:50])):
+        path, options = write_rows(tmp_path / f"{number}.jsonl", rows), {"append": bool(number), "shard_size": 500}
+        pretokenize(path, f"{site.url}/out", tokenizer=model, chat=True, storage_options=site.options, **options)
+        assert prepare(path, **options) == EXPECTED[: (30, 50)[number]]
+        assert site.contents("out") == contents(tmp_path / "out")
 
 
 def test_the_bytes_tokenizer_takes_a_template(tmp_path):

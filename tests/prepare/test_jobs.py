@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from chatting import chat, write_chat_tokenizer, write_rows
 from helpers import contents, pretokenize, raises, run_python, texts_of, write_jsonl
 from inline import inline_jobs  # noqa: F401
 from word_tokenizer import write_tokenizer
@@ -97,6 +98,17 @@ class TestResume:
         pretokenize(new, out)
         pretokenize(new, tmp_path / "clean")
         assert contents(out) == contents(tmp_path / "clean")
+
+    @pytest.mark.parametrize("renames", [2, 5])
+    def test_loss_masks_outlast_a_kill(self, tmp_path, renames):
+        path = write_rows(tmp_path / "a.jsonl", [chat(f"Q{n}", f"A{n}") for n in range(40)])
+        options = {"tokenizer": str(write_chat_tokenizer(tmp_path / "model")), "chat": True, "shard_size": 1000}
+        assert kill(path, tmp_path / "out", renames, **options)
+        for name in ("out", "clean"):
+            pretokenize(path, tmp_path / name, **options)
+        assert (
+            contents(tmp_path / "out") == contents(tmp_path / "clean") and (tmp_path / "out/shard_00001.mask").exists()
+        )
 
     def test_damaged_work_is_done_again(self, tmp_path, mixed):
         assert kill(mixed.folder, tmp_path, 6)
