@@ -63,6 +63,12 @@ class MaskMap:
         reads.gather(buffer, bits)
         return np.unpackbits(bits, count=stop - start, bitorder="little").view(np.bool_)
 
+    def read_stored(self) -> NDArray[np.uint8]:
+        """The whole stream."""
+        stream = np.empty(int(self.layout.shards.starts[-1]), np.uint8)
+        self._extents.read(0, len(stream), stream)
+        return stream
+
     @functools.cached_property
     def _extents(self) -> ExtentMap:
         return ExtentMap([self.layout], self.layout.cache)

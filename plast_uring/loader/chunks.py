@@ -85,7 +85,8 @@ class ChunkReader:
         ]
         cache = Cache(config.cache_dir, config.cache_size)
         layouts = [source.layout for source in sources]
-        self._loss = Loss(sources, output) if output.loss_bytes and any(layout.masks for layout in layouts) else None
+        has_masks = output.loss_bytes and any(layout.masks for layout in layouts)
+        self._loss = Loss(sources, output, bool(config.verify)) if has_masks else None
         leaves_out = output.loss_bytes and any(source.left_out.size for source in sources)
         self._left_out = LeftOut(sources, output) if leaves_out else None
         if self._loss is not None:
@@ -139,7 +140,7 @@ class ChunkReader:
             spans = np.array([[start, stop - start, skipped]], np.int64)
         extents = self._extents.extents(spans)
         bits = None if self._loss is None else self._loss.start(row_spans, source_ids, slot, skipped)
-        if bits is not None:
+        if bits is not None and len(bits.reads.spans):
             extents = np.concatenate([extents, self._extents.extents(bits.reads.spans)])
         self._engine.submit(extents, slot)
         tokens = self._tokens(slot[skipped:], sample_ids, schedule.batch_size * row_stride, row_stride)

@@ -12,6 +12,7 @@ from helpers import raises
 import plast_uring as pu
 from plast_uring.cli import main
 from plast_uring.formats.tables import token_scan
+from plast_uring.loader.samples import loss
 from plast_uring.prepare import shuffle
 from plast_uring.prepare.encode import JobSettings
 from plast_uring.tools.convert import convert
@@ -127,7 +128,9 @@ def test_no_offline_index_hides_a_mask(tmp_path, monkeypatch, indexed_with):
 
 
 @pytest.mark.parametrize("name", ["plast_uring u2", "olmo", "datatrove"])
-def test_a_damaged_mask_is_found(tmp_path, capsys, name):
+@pytest.mark.parametrize("held", [0, 2**20])
+def test_a_damaged_mask_is_found(tmp_path, capsys, monkeypatch, name, held):
+    monkeypatch.setattr(loss, "HELD_BYTES", held)
     folder = masked.WRITERS[name](tmp_path / "data", *masked.conversations(4, 20, 30))
     path = min(path for path in folder.iterdir() if "mask" in path.name or "loss" in path.name)
     content = path.read_bytes()

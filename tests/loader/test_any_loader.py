@@ -21,6 +21,7 @@ from variants import VARIANTS, variant
 
 import plast_uring as pu
 from plast_uring.formats.tables import token_scan
+from plast_uring.loader.samples import loss
 
 EOS = 3
 BOUNDARY_FIELDS = {"position_ids", "segment_ids", "cu_seqlens", "max_seqlen"}
@@ -164,6 +165,7 @@ def by_name(batch, output):
 @given(data=st.data())
 def test_any_loader_gives_the_oracles_batches(format, tmp_path_factory, monkeypatch, data):
     draw, folder = data.draw, tmp_path_factory.mktemp("any")
+    monkeypatch.setattr(loss, "HELD_BYTES", draw(one_of(0, 2**20), label="bytes of masks in memory"))
     monkeypatch.setattr(token_scan, "BLOCK_BYTES", draw(one_of(100, 2**20), label="bytes in a decoded block"))
     seq_len = draw(one_of(7, 1, 2, 16, 33, 256), label="seq_len")
     formats = [format, *draw(st.just([]) | st.lists(one_of(*sorted(pu.formats.modules())), max_size=3), label="others")]

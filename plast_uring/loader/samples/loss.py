@@ -1,15 +1,17 @@
-"""Which tokens of a row are trained on. The engine reads their masks along with the tokens."""
+"""Which tokens of a row are trained on. Their masks are read along with the tokens, or held in memory."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._gather import places_as_bits
+from ..._gather import copy_ranges, places_as_bits
 from ...dataset import Source
 from ...dataset.masks import MaskMap, MaskReads
 from ...deliver import Output, loss_bits_in
+
+HELD_BYTES = 2**26  # a checked read costs about as much for a mask as for its tokens, so small masks are read only once
 
 
 class PendingBits(NamedTuple):
@@ -28,12 +30,17 @@ class PendingBits(NamedTuple):
 class Loss:
     """In the `ExtentMap` of a loader, `layout` follows those of the sources."""
 
-    def __init__(self, sources: Sequence[Source], output: Output) -> None:
+    def __init__(self, sources: Sequence[Source], output: Output, verify: bool) -> None:
         self._output = output
-        tokens = sum(int(source.shard_starts[-1]) for source in sources)
-        self._masks = MaskMap([source.layout for source in sources], first_byte=tokens)
+        self._first_byte = sum(int(source.shard_starts[-1]) for source in sources)
+        self._masks = MaskMap([source.layout for source in sources], self._first_byte)
         self._widths = np.array([source.dtype.itemsize for source in sources], np.int64)
-        self.layout = self._masks.layout
+        self.layout = layout = self._masks.layout
+        self._holds = verify and layout.is_checked and layout.in_place and layout.shards.starts[-1] <= HELD_BYTES
+        self._held: NDArray[np.uint8] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": None}
 
     def start(
         self, spans: NDArray[np.int64], source_ids: NDArray[np.int64], slot: NDArray[np.uint8], skipped: int
@@ -44,4 +51,11 @@ class Loss:
         bits = loss_bits_in(slot, end_of_tokens, source_ids.shape, output)
         first_stored = bits.ctypes.data + bits.nbytes - slot.ctypes.data
         spans = places_as_bits(spans, source_ids.ravel(), self._widths, output.row_bytes, 8 * output.loss_bytes)
-        return PendingBits(self._masks.reads(spans, first_stored), slot[first_stored:], bits)
+        reads = self._masks.reads(spans, first_stored)
+        if self._holds:
+            if self._held is None:
+                self._held = self._masks.read_stored()
+            starts, lengths, places = reads.spans.T
+            copy_ranges(self._held, starts - self._first_byte, lengths, slot, places)
+            reads = reads._replace(spans=reads.spans[:0])
+        return PendingBits(reads, slot[first_stored:], bits)
