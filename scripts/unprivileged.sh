@@ -65,4 +65,5 @@ assert np.array_equal(np.sort([list(loader) for loader in loaders], axis=None), 
 assert {loader.backend for loader in loaders} == {"uring"}
 print(f"user {os.getuid()}, memlock 8 MiB: eight loaders read through io_uring")
 sys.exit(pytest.main(["--quiet", "-p", "no:cacheprovider", *sys.argv[1:]]))
-' tests/engine/test_engine.py tests/loader/test_faults.py -k 'test_engine or (not mmap and (shrinks or few_files or forked or leave_no))'
+' tests/engine/test_engine.py tests/loader/test_faults.py \
+    -k 'not simulated_library and (test_engine or (not mmap and (shrinks or few_files or forked or leave_no)))'

@@ -51,6 +51,11 @@ def config(request):
     return pu.Config(backend="uring", direct=request.param == "direct")
 
 
+def pytest_itemcollected(item):
+    """So that `-k "not simulated_library"` keeps to the real kernel."""
+    item.extra_keyword_matches.update({"simulated_library"}.intersection(item.fixturenames))
+
+
 @pytest.fixture(scope="session")
 def simulated_library(tmp_path_factory):
     """The io_uring engine, compiled against simulated_liburing.h."""

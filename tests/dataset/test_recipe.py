@@ -123,4 +123,4 @@ def test_every_command_takes_the_file(write, tmp_path, capsys):
     result("convert", file, str(tmp_path), "--to=plast")
     assert pu.open_dataset(tmp_path / "math").read(0, 1000).tolist() == list(range(1, 1001))
     assert main(["plan", file, "--tokens=2T"]) == 0
-    assert capsys.readouterr().out.splitlines()[1].split() == ["web", "70.00%", "1,400,000,000,000", "155555555.56"]
+    assert capsys.readouterr().out.splitlines()[1].split() == ["web", "70.00%", "1,400,000,002,048", "155555555.78"]

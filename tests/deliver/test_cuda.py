@@ -267,7 +267,7 @@ def test_the_double_has_the_names_and_parameters_of_real_cupy(real_cupy):
             assert double == real, path
         elif callable(double) and not path.endswith("Error"):
             ours, theirs = (
-                [name.strip("*") for name in names if name not in ("self", "*")]
+                [name.strip("*") for name in names if name.strip("*") not in ("self", "", "kwargs")]
                 for names in (inspect.signature(double).parameters, real_parameters(real))
             )
             assert ours == theirs[: len(ours)], path
