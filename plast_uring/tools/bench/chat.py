@@ -54,7 +54,14 @@ def compare(folder: Path, texts: list[str], text_bytes: int, tokenizer: str, rou
         shutil.rmtree(cache := folder / "cache", ignore_errors=True)
         started = time.perf_counter()
         pretokenize(folder / "chats.jsonl", out, tokenizer=folder / "model", chat=Chat(_UNMARKED), progress=False)
-        with Loader(out, seq_len=_SEQ_LEN, batch_size=1, output="transformers", config=Config(cache_dir=cache)) as rows:
+        with Loader(
+            out,
+            seq_len=_SEQ_LEN,
+            too_long="truncate",
+            batch_size=1,
+            output="transformers",
+            config=Config(cache_dir=cache),
+        ) as rows:
             next(iter(rows))  # all conversations have their rows by now
         seconds = time.perf_counter() - started
         made["We"] = open_dataset(out).num_tokens, manifest.read(str(out)).job[chat.COUNTS][counts.TRAINED]
