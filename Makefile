@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 comma := ,
 COMPILED := $(shell find plast_uring -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: demo test test-gpu test-sanitized test-unprivileged lint bench-quick setup setup-dev clean
+.PHONY: demo test test-gpu test-trainers test-sanitized test-unprivileged lint bench-quick setup setup-dev clean
 
 demo: setup
 	$(BIN)/plast-uring demo
@@ -17,6 +17,11 @@ test: setup
 # Needs a GPU, and in the same environment CuPy and the CUDA builds of torch and JAX: docs/frameworks.md.
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu $(PYTEST_ARGS)
+
+# Each adapter against its real trainer, in an environment of its own. TRAINERS=torchtitan picks one.
+TRAINERS ?= $(basename $(notdir $(wildcard tests/adapters/trainers/*.txt)))
+test-trainers: setup
+	for name in $(TRAINERS); do VENV=$(VENV) sh scripts/test-trainers.sh $$name $(PYTEST_ARGS) || exit; done
 
 # The engine's tests under AddressSanitizer and UBSan, and as a user who is not root, with a memlock limit.
 test-sanitized: setup-dev

@@ -8,7 +8,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import textwrap
 import tomllib
 from pathlib import Path
 
@@ -16,15 +15,14 @@ import foreign
 import numpy as np
 import pytest
 from chatting import chat, write_chat_model, write_chat_tokenizer, write_rows
-from helpers import TESTS, needs, pretokenize, write_jsonl
+from helpers import needs, pretokenize, write_jsonl
+from pages import FENCE, ROOT, code_of
 
 import plast_uring as pu
 from plast_uring.cli import main
 from plast_uring.dataset import recipe
 
-ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 STAND_INS = {"openai-community/gpt2": "bytes", 'device="cuda"': 'device="cpu"', "$SLURM_ARRAY_TASK_ID": "0"}
 STAND_INS["HuggingFaceTB/SmolLM2-135M-Instruct"] = "chat-model"
 ONLY_PARSED = re.compile(r"--executor ray|plast-uring (bench|demo)|://")  # these have tests of their own
@@ -34,12 +32,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:io_uring is not available")
 
 
 def blocks(*languages):
-    found = {
-        f"{page.stem}-{number}": textwrap.dedent(code)
-        for page in PAGES
-        for number, (language, code) in enumerate(FENCE.findall(page.read_text()))
-        if language in languages
-    }
+    """The Python on a trainer's page is run by the tests of its adapter."""
+    pages = [page for page in PAGES if page.parent.name != "trainers" or "python" not in languages]
+    found = {f"{page.stem}-{number}": code for page in pages for number, code in enumerate(code_of(page, languages))}
     return pytest.mark.parametrize("code", found.values(), ids=list(found))
 
 

@@ -1,6 +1,5 @@
 """The examples, run as real programs."""
 
-import json
 import os
 import re
 import subprocess
@@ -9,12 +8,12 @@ import sys
 import numpy as np
 import pytest
 from helpers import SUPPORT, TESTS, needs, pretokenize, take, write_jsonl
+from launching import ENVIRONMENT, noted
 
 import plast_uring as pu
 
 EXAMPLES = TESTS.parent / "examples"
 SIZES = ["--vocabulary=257", "--seq-len=16", "--global-batch=8"]
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +37,6 @@ def finish(process, succeeds=True):
         process.terminate()
     assert (process.returncode == 0) == succeeds, output
     return output
-
-
-def seen(folder):
-    """The global batches that the model was given on all ranks."""
-    ranks = [map(json.loads, log.read_text().splitlines()) for log in sorted(folder.glob("rank*.jsonl"))]
-    return [np.concatenate(shares).tolist() for shares in zip(*ranks, strict=False)]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -90,5 +83,5 @@ def test_a_job_killed_on_two_ranks_goes_on_exactly_on_one(tokens, tmp_path, exam
 
     unbroken = take(pu.Loader(tokens, seq_len=16, batch_size=8, backend="mmap", **options), 15)
     unbroken = [inputs.tolist() for inputs, _ in unbroken]
-    assert seen(tmp_path / "killed") == unbroken[:10], output
-    assert seen(tmp_path / "resumed") == unbroken[8:], output
+    assert noted(tmp_path / "killed") == unbroken[:10], output
+    assert noted(tmp_path / "resumed") == unbroken[8:], output
