@@ -12,11 +12,12 @@ from ..dataset.block_sizes import grid_for
 from ..dataset.blocks.feeder import Feeder
 from ..dataset.blocks.ranges import Grid
 from ..dataset.extents import ExtentMap
-from ..deliver import Delivery, IdCheck, Output, Rows, Writer, loss_bits_in, settle
+from ..deliver import Delivery, IdCheck, Output, Rows, Writer, settle
 from ..engine import Backend, Counters, Engine, MmapEngine, Ring
 from ..errors import ArgumentError, PlastError
 from ..files.cache import Cache
 from ..order import Cursor, Schedule
+from .samples.base import Placement
 from .samples.left_out import LeftOut
 from .samples.loss import Loss, PendingBits
 from .steps import Steps
@@ -29,12 +30,11 @@ class Chunk:
     """The rows of consecutive steps in one epoch."""
 
     rows: Rows
-    filled: NDArray[np.int32]  # the tokens that are read into each row
     slot: NDArray[np.uint8]  # unused if the rows are a view
     good_steps: int = 0
     error: PlastError | None = None  # what is wrong with the step after those
+    placed: Placement | None = None  # where the engine reads the rows from; None for a view
     pending_bits: PendingBits | None = None
-    spans: NDArray[np.int64] | None = None  # of the rows, unless they are a view
     trained: NDArray[np.int64] | None = None  # the tokens with loss in each row, for data with masks
 
     def check_segments(self, output: Output) -> None:
@@ -75,7 +75,6 @@ class ChunkReader:
         self.is_checked = bool(config.verify) and all(source.layout.is_checked for source in sources)
         for source in sources if config.verify is True else ():
             source.layout.require_checksums()
-        self._widths = np.array([source.dtype.itemsize for source in sources], np.int64)
         self._highest = np.array([min(s.highest_id, int(np.iinfo(output.dtype).max)) for s in sources], np.uint64)
         self._sources = None if len(sources) == len(schedule.editions) else schedule.sources
         firsts = [schedule.first_window(number) for number in range(len(sources))]
@@ -85,11 +84,10 @@ class ChunkReader:
         ]
         cache = Cache(config.cache_dir, config.cache_size)
         layouts = [source.layout for source in sources]
-        has_masks = output.loss_bytes and any(layout.masks for layout in layouts)
-        self._loss = Loss(sources, output, bool(config.verify)) if has_masks else None
+        self._loss = Loss(steps.samples, output, bool(config.verify)) if output.loss_bytes else None
         leaves_out = output.loss_bytes and any(source.left_out.size for source in sources)
-        self._left_out = LeftOut(sources, output) if leaves_out else None
-        if self._loss is not None:
+        self._left_out = LeftOut(steps.samples, output) if leaves_out else None
+        if self._loss is not None and self._loss.has_masks:
             layouts, grids = [*layouts, self._loss.layout], [*grids, _MASK_GRID]
         self._extents = ExtentMap(layouts, cache, grids, bool(config.verify))
         if schedule.shuffle == "block":
@@ -128,10 +126,10 @@ class ChunkReader:
             if steps <= run.steps:
                 return self._view(run._replace(steps=steps), *schedule.draw(cursor, steps), slot)
         source_ids, sample_ids = schedule.draw(cursor, steps)
-        spans, filled, segments = self._samples.place(source_ids, sample_ids)
-        row_spans, skipped, row_stride = spans, 0, self._output.row_tokens
-        is_one_run = schedule.in_order and segments is None and not self._samples.is_scattered
-        is_one_run &= self._widths[0] == self._output.stored_dtype.itemsize
+        placed = self._samples.place(source_ids, sample_ids)
+        spans, skipped, row_stride = placed.spans, 0, self._output.row_tokens
+        is_one_run = schedule.in_order and placed.segments is None and not self._samples.is_scattered
+        is_one_run &= self._samples.widths[0] == self._output.stored_dtype.itemsize
         in_epoch = cursor.position + sample_ids.size <= schedule.epochs.size(cursor.epoch)
         if is_one_run and in_epoch and sample_ids[-1, -1] >= 0:
             # One span, placed as it lies in the pages of its file, so that even O_DIRECT reads it with no copy.
@@ -139,25 +137,20 @@ class ChunkReader:
             skipped, row_stride = self._extents.aligned_place(start), self._output.seq_len
             spans = np.array([[start, stop - start, skipped]], np.int64)
         extents = self._extents.extents(spans)
-        bits = None if self._loss is None else self._loss.start(row_spans, source_ids, slot, skipped)
-        if bits is not None and len(bits.reads.spans):
+        bits = None if self._loss is None else self._loss.start(placed.spans, source_ids, slot, skipped)
+        if bits is not None and bits.reads is not None and len(bits.reads.spans):
             extents = np.concatenate([extents, self._extents.extents(bits.reads.spans)])
         self._engine.submit(extents, slot)
         tokens = self._tokens(slot[skipped:], sample_ids, schedule.batch_size * row_stride, row_stride)
-        rows = Rows(tokens, sample_ids, source_ids, segments)
-        if bits is None and self._left_out is not None:
-            end_of_tokens = skipped + source_ids.size * self.row_bytes
-            rows.loss_bits = all_set = loss_bits_in(slot, end_of_tokens, source_ids.shape, self._output)
-            all_set.fill(0xFF)
-        return Chunk(rows, filled, slot, pending_bits=bits, spans=row_spans)
+        return Chunk(Rows(tokens, sample_ids, source_ids, placed.segments), slot, placed=placed, pending_bits=bits)
 
     def finish(self, chunk: Chunk, delivery: Delivery) -> bool:
         """Wait for the rows, find their documents, and see to their ids. Returns False if interrupted."""
-        rows = chunk.rows
-        if not rows.is_view:
+        rows, placed = chunk.rows, chunk.placed
+        if placed is not None:
             if not self._engine.wait():
                 return False
-            settle(rows.tokens, rows.source_ids, chunk.filled, self._widths)
+            settle(rows.tokens, rows.source_ids, placed.filled, self._samples.widths)
             if chunk.pending_bits is not None:
                 rows.loss_bits = chunk.pending_bits.finish()
         chunk.good_steps = len(rows.tokens)
@@ -167,9 +160,10 @@ class ChunkReader:
             if chunk.good_steps < len(rows.tokens):
                 chunk.error = self._bad_token(rows.source_ids, rows, chunk.good_steps)
             rows.check = None
-        rows.segments = self._samples.segments(rows)
-        if self._left_out is not None and chunk.spans is not None:
-            self._left_out.blank(rows, chunk.spans)
+        if placed is not None:
+            rows.segments = self._samples.segments(rows, placed)
+            if self._left_out is not None:
+                self._left_out.blank(rows, placed.spans)
         if self._sources is not None:  # so far they were editions, each of which is read as a source of its own
             rows.source_ids = self._sources[rows.source_ids]
         chunk.check_segments(self._output)
@@ -210,8 +204,7 @@ class ChunkReader:
         (shard, offset, _), width = self._extents.find(run.start), self._output.stored_dtype.itemsize
         mapped = self._engine.view(shard, offset, run.batch_tokens * width, run.step_tokens * width, run.steps)
         tokens = self._tokens(mapped, sample_ids, run.step_tokens, self._output.seq_len)
-        rows = Rows(tokens, sample_ids, source_ids, is_view=True)
-        return Chunk(rows, np.full(sample_ids.size, self._output.row_tokens, np.int32), slot)
+        return Chunk(Rows(tokens, sample_ids, source_ids, is_view=True), slot)
 
     def _tokens(self, memory: NDArray[np.uint8], ids: NDArray[np.int64], step_stride: int, row_stride: int) -> Any:
         dtype = self._output.stored_dtype

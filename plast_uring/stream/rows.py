@@ -138,7 +138,7 @@ class RowMaker(ReadAhead):
         tokens[by_lane] = sliding_window_view(np.frombuffer(b"".join(taken), dtype), output.row_tokens)[starts]
         segments = _segments(ends, counts * seq_len, by_lane, seq_len) if output.needs_documents else None
         made = Rows(tokens.reshape(*ids.shape, -1), ids, np.zeros_like(ids), segments)
-        chunk = TextChunk(made, np.full(ids.size, output.row_tokens, np.int32), slot, steps, before=before)
+        chunk = TextChunk(made, slot, steps, before=before)
         chunk.check_segments(output)
         return chunk
 

@@ -28,7 +28,7 @@ class Samples:
     def __init__(self, sources: Sequence[Source], output: Output) -> None:
         self.sources = sources
         self._output = output
-        self._widths = np.array([source.dtype.itemsize for source in sources], np.int64)
+        self.widths = np.array([source.dtype.itemsize for source in sources], np.int64)  # bytes in a token
         shifts = np.cumsum([0, *(source.shard_starts[-1] for source in sources[:-1])], dtype=np.int64)
         # Each source's tokens count on from its entry in `first_tokens`. They are those of the stream as they are,
         # unless some source is scattered over its shards. Then they count through `_selection`.
@@ -50,7 +50,7 @@ class Samples:
             return placed
         starts, lengths, places = placed.spans.T
         spans, skipped, starts, lengths = self._selection.cut(starts, lengths)
-        widths = self._widths[source_ids.ravel()[places[spans] // self._output.row_bytes]]
+        widths = self.widths[source_ids.ravel()[places[spans] // self._output.row_bytes]]
         return placed._replace(spans=np.stack([starts, lengths, places[spans] + skipped * widths], axis=1))
 
     def spans_of(self, source: int, sample: int) -> list[tuple[int, int]]:
@@ -63,9 +63,9 @@ class Samples:
         """With spans that count from `first_tokens`."""
         raise NotImplementedError
 
-    def segments(self, rows: Rows) -> Segments | None:
-        """For rows that have been read."""
-        return rows.segments
+    def segments(self, rows: Rows, placed: Placement) -> Segments | None:
+        """For rows that have been read as `place` has placed them."""
+        return placed.segments
 
     def tokens_in(self, source: int, samples: int) -> int:
         return samples * self._output.seq_len

@@ -1,14 +1,12 @@
 """The documents that `Dataset.without` names keep their places in the rows, and become padding there."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
-from ...dataset import Source
 from ...dataset.selection import Selection
 from ...deliver import Output, Rows
 from ._blanking import blank
+from .base import Samples
 
 _RANGES_PER_GUIDE = 2
 
@@ -16,9 +14,8 @@ _RANGES_PER_GUIDE = 2
 class LeftOut:
     """For sources whose shards an `ExtentMap` joins into one stream in this order."""
 
-    def __init__(self, sources: Sequence[Source], output: Output) -> None:
-        self._output = output
-        self._widths = np.array([source.dtype.itemsize for source in sources], np.int64)
+    def __init__(self, samples: Samples, output: Output) -> None:
+        sources, self._widths, self._output = samples.sources, samples.widths, output
         sizes = [int(source.shard_starts[-1]) for source in sources]
         parts = [source.left_out.below(size) for source, size in zip(sources, sizes, strict=True)]
         tokens, total = Selection.joined(parts, np.cumsum([0, *sizes[:-1]]).tolist()), sum(sizes)

@@ -34,12 +34,12 @@ class Mixed(Samples):
         windows = self._windows._place(*self._only(False, source_ids, sample_ids))
         return Placement(np.concatenate([packed.spans, windows.spans]), packed.filled + windows.filled, packed.segments)
 
-    def segments(self, rows: Rows) -> Segments | None:
+    def segments(self, rows: Rows, placed: Placement) -> Segments | None:
         source_ids, sample_ids = self._only(False, rows.source_ids, rows.sample_ids)
         if (sample_ids < 0).all() or (sample_ids >= 0).all():
-            return rows.segments if sample_ids[0, 0] < 0 else self._windows.segments(rows)
-        packed = rows.segments
-        windows = self._windows.segments(dataclasses.replace(rows, source_ids=source_ids, sample_ids=sample_ids))
+            return placed.segments if sample_ids[0, 0] < 0 else self._windows.segments(rows, placed)
+        own = dataclasses.replace(rows, source_ids=source_ids, sample_ids=sample_ids)
+        packed, windows = placed.segments, self._windows.segments(own, self._windows.place(source_ids, sample_ids))
         assert packed is not None and windows is not None
         in_window = sample_ids.ravel() >= 0
         first = packed.first + windows.first

@@ -37,7 +37,7 @@ class Packed(Samples):
             table = np.zeros((len(self.sources), 6), np.int64)  # rows of `Plan` in order/_packing.pyx
             for number, plan in self._plans.items():
                 first, tokens = self.first_tokens[number], self.sources[number].num_tokens
-                table[number] = plan.address, plan.record_bytes, plan.rows, first, tokens, self._widths[number]
+                table[number] = plan.address, plan.record_bytes, plan.rows, first, tokens, self.widths[number]
             found = order.unpack(table, source_ids, sample_ids, self._output.seq_len, self._output.row_bytes)
             if not isinstance(found, int):
                 break

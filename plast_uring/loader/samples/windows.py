@@ -47,19 +47,24 @@ class Windows(Samples):
         sizes = self._output.seq_len, self._output.row_tokens, self._output.row_bytes
         return Placement(*order.windows(source_ids, sample_ids, self.first_tokens, self._input_ends, *sizes))
 
-    def segments(self, rows: Rows) -> Segments | None:
+    def segments(self, rows: Rows, placed: Placement) -> Segments | None:
         if not self._needs_documents:
-            return self._whole_rows(rows) if self.keeps_short_rows or rows.sample_ids.min() < 0 else None
-        return self._cut(rows.tokens, rows.source_ids, rows.sample_ids)
+            return self._whole_rows(placed.filled)
+        return self._cut(rows.tokens, rows.source_ids, rows.sample_ids, placed.spans)
 
-    def _cut(self, tokens: NDArray[Any], source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Segments:
+    def _cut(
+        self, tokens: NDArray[Any], source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64], spans: NDArray[Any]
+    ) -> Segments:
         """Steps that need too many indexes at once are taken in halves."""
-        indexes, spans = self._indexes, self.place(source_ids, sample_ids).spans
+        indexes = self._indexes
         job = (source_ids, spans, self._output.row_bytes, self._separators, self._starts, indexes.tables)
         if not indexes.has_room_for(missing := order.unmapped(*job)):
             indexes.drop_all()
             if not indexes.has_room_for(missing := order.unmapped(*job)) and (half := len(tokens) // 2):
-                one, two = (self._cut(tokens[s], source_ids[s], sample_ids[s]) for s in (np.s_[:half], np.s_[half:]))
+                one, two = (
+                    self._cut(tokens[s], source_ids[s], sample_ids[s], self.place(source_ids[s], sample_ids[s]).spans)
+                    for s in (np.s_[:half], np.s_[half:])
+                )
                 first = np.append(one.first, one.first[-1] + two.first[1:])
                 return Segments(first, np.append(one.ends, two.ends), np.append(one.runs_on, two.runs_on))
         try:
@@ -73,9 +78,8 @@ class Windows(Samples):
             indexes.drop_fetched()
         return Segments(*found)
 
-    def _whole_rows(self, rows: Rows) -> Segments | None:
+    def _whole_rows(self, filled: NDArray[np.int32]) -> Segments | None:
         """One for each row that is no filler. None if all rows are full."""
-        filled = self._place(rows.source_ids, rows.sample_ids).filled
         if filled.min() == self._output.row_tokens:
             return None
         ends = filled[filled > 0] - np.int32(self._output.row_tokens - self._output.seq_len)
