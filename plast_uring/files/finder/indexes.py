@@ -21,15 +21,23 @@ UNLISTED = "not in its folder's index"
 _TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
 
 
+def problem_in(error: Exception) -> str:
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+
+
+def _damaged(path: str, error: Exception) -> DataError:
+    return damaged(path, problem_in(error))
+
+
 @contextlib.contextmanager
-def parsing(path: str) -> Iterator[None]:
-    """Report JSON of the wrong shape as damage to its file."""
+def parsing(path: str, report: Callable[[str, Exception], DataError] = _damaged) -> Iterator[None]:
+    """Report an index of the wrong shape as damage to its file."""
     try:
         yield
     except PlastError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise damaged(path, f"it lacks {error}" if isinstance(error, KeyError) else str(error)) from None
+        raise report(path, error) from None
 
 
 def count(entry: Any, key: str | int, high: int = 2**62) -> int:

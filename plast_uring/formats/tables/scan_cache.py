@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._memory import mapped_file
-from ...errors import DataError, PlastError, printable, trying_to
+from ...errors import DataError, printable, trying_to
 from ...files import File, Status, cache, parallel
 from ...files.cache import CacheError
+from ...files.finder import indexes
 from ..layout import Boundaries
 from . import scan_file
 from .scan_file import Scan
@@ -120,19 +121,12 @@ class Scans:
         return StoredScans(store.path(name), content, (parsed[0] if parsed else scan_file.parse(content))["files"])
 
 
-@contextlib.contextmanager
-def parsing(path: str) -> Iterator[None]:
-    """Report facts that are missing or make no sense as damage to the file that holds them."""
-    try:
-        yield
-    except PlastError:
-        raise
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise _damaged_index(path, error) from None
+def parsing(path: str) -> contextlib.AbstractContextManager[None]:
+    return indexes.parsing(path, _damaged_index)
 
 
 def _damaged_index(path: str, error: Exception) -> DataError:
-    reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+    reason = indexes.problem_in(error)
     remedy = "Upgrade plast_uring, delete it" if isinstance(error, scan_file.NewerVersion) else "Delete it"
     return DataError(f"the index {path} cannot be used: {reason}. {remedy}, or run `plast-uring index` again.")
 
