@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -144,6 +144,7 @@ def open_dataset(
     """
     if is_recipe(source):
         raise ArgumentError(f"{source} would be the file of a mixture, not a dataset. Pass it to Mixture.from_file.")
+    _refuse_data_in_memory(source)
     options = {"format": format, "dtype": dtype, "column": column, "split": split, "storage_options": storage_options}
     layout = formats.describe(source, resolve(config, None), mask=mask, **options)
     markers: dict[str, Any] = {name: value for name, value in (("eos", eos), ("bos", bos)) if value is not None}
@@ -158,6 +159,20 @@ def open_dataset(
     if not dataset.num_tokens:
         raise DataError(f"the dataset at {layout.shards[0].path} holds no tokens. Check the path, or write it again.")
     return dataset
+
+
+def _refuse_data_in_memory(source: Any) -> None:
+    """Such as a `datasets.Dataset`, an array, or a list of rows."""
+    item = source[0] if isinstance(source, list | tuple) and source else source
+    is_row = item is not source and isinstance(item, list | tuple)
+    if is_row or isinstance(item, Mapping) or hasattr(item, "features") or hasattr(item, "__array__"):
+        kind = f"{type(source).__module__.partition('.')[0]}.{type(source).__name__}".removeprefix("builtins.")
+        raise ArgumentTypeError(
+            f"the data must be a path to token files, not a {kind}. "
+            "Write its rows to a folder once, and pass that folder. For rows of token ids, call "
+            "pretokenize(rows, 'tokens/', tokenizer=None, eos=EOS_ID), with eos=None if they already end in one. "
+            "For text, call pretokenize(rows, 'tokens/', tokenizer=NAME)."
+        )
 
 
 def source_of(data: Any, config: Config | None = None, storage_options: StorageOptions | None = None) -> Source:

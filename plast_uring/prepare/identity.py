@@ -17,6 +17,7 @@ from ..tokenizer.chat import counts
 from . import chat
 
 ITERABLE = {"name": None}  # among the inputs; no two are known to be the same
+_DATASET = "the datasets.Dataset"  # in messages, where a file's name would stand
 _MARKERS = ("tokenizer", "dtype", "bos", "eos")
 _UNLESS_RECORDED = {"special_tokens": "text", "separator": None}
 
@@ -25,6 +26,27 @@ def entry(file: TextFile) -> dict[str, Any]:
     """An input, as the manifest lists it."""
     name, column = os.path.basename(file.path), ".".join(file.column)
     return {"name": name, "bytes": file.size, "column": column, "sample_xxh3": file.sample_xxh3}
+
+
+def dataset_entry(digest: str, column: str) -> dict[str, Any]:
+    """The same for a `datasets.Dataset`, which is the one kind of iterable that can be recognised again."""
+    return ITERABLE | {"column": column, "content_xxh3": digest}
+
+
+def count_files(job: dict[str, Any]) -> int:
+    return sum(entry.get("name") is not None for entry in _inputs(job))
+
+
+def has_iterable(job: dict[str, Any]) -> bool:
+    return count_files(job) < len(_inputs(job))
+
+
+def has_input(job: dict[str, Any], entry: dict[str, Any]) -> bool:
+    return entry != ITERABLE and entry in _inputs(job)
+
+
+def _name(entry: dict[str, Any]) -> str:
+    return str(entry.get("name") or _DATASET)
 
 
 def settings(content: Manifest) -> dict[str, Any]:
@@ -59,8 +81,8 @@ def difference(found: dict[str, Any], wanted: dict[str, Any], may_change: Collec
             return f"it was made with another {name}{values}"
     old, new = ([e for e in _inputs(job) if e.get("name") not in may_change] for job in (found, wanted))
     if ITERABLE in old + new:
-        return "it was made from other inputs, or from an iterable, which cannot be known again"
-    old_names, new_names = (collections.Counter(str(e.get("name")) for e in entries) for entries in (old, new))
+        return "it was made from other inputs, or from an iterable. Only files and a datasets.Dataset are recognised"
+    old_names, new_names = (collections.Counter(map(_name, entries)) for entries in (old, new))
     for names, how in ((new_names - old_names, "is new"), (old_names - new_names, "is gone")):
         if names:
             return f"of its inputs, {next(iter(names))} {how}"
@@ -73,7 +95,7 @@ def difference(found: dict[str, Any], wanted: dict[str, Any], may_change: Collec
                     "column": f"has another text_column ({before.get(key)!r}, not {value!r})",
                     "modified_ns": "was modified, or copied without its time stamp",
                 }.get(key, "has changed")
-                return f"of its inputs, {now['name']} {how}"
+                return f"of its inputs, {_name(now)} {how}"
     return None
 
 

@@ -19,9 +19,8 @@ from ..errors import ArgumentError, DataError, ExistsError, printable
 from ..files import File, durable, finder, publish, remote
 from ..formats import native
 from ..formats.native import Manifest, manifest
-from ..text import corpus, finding, guesses, iterable
+from ..text import corpus, dict_rows, finding, guesses, hf_datasets, id_rows, iterable
 from ..text.base import TextBatch
-from ..text.id_rows import IdRows
 from ..tokenizer import Tokenizer, loading, spelling
 from ..tokenizer.chat import counts
 from ..tokenizer.chat import settings as chat_settings
@@ -73,7 +72,7 @@ def _run(
         out=str(destination.place),
         complete=content is not None,
         already_done=job.already_done,
-        files=sum(entry != identity.ITERABLE for entry in (content or job.wanted).job["inputs"]),
+        files=identity.count_files((content or job.wanted).job),
         documents=sum(shard.documents for shard in shards),
         empty_documents=sum(each.empty_documents for each in counted),
         bad_rows=sum(each.bad_rows for each in counted),
@@ -102,9 +101,9 @@ class _Job:
     def __init__(self, inputs: Any, destination: publish.LocalDestination, options: Options, url: str | None) -> None:
         self._destination, self._options = destination, options
         self._out, self._work = destination.place, destination.work
-        self._ids = IdRows(inputs) if options.tokenizer is None else None
+        self._ids = id_rows.IdRows(inputs) if options.tokenizer is None else None
         places, self._rows = (None, self._ids.rows) if self._ids else iterable.separate(inputs)
-        self._from_arrow = hasattr(inputs, "features")  # as a `datasets` object has
+        self._inputs = inputs
         if self._rows is not None:
             check_for_iterable(options)
         self._paths, self.passed_over = list[str](), finder.PassedOver()
@@ -121,15 +120,26 @@ class _Job:
         self.journal = Journal(self._work, trusts_fastokens=self._may_be_fast)
         self.executor = self._pool(self._tokenizer_files.definition)
 
+    def _entry_of(self, rows: Any) -> dict[str, Any]:
+        """An iterable, as the manifest lists it."""
+        if (digest := hf_datasets.content_digest(rows)) is None:
+            return identity.ITERABLE
+        reading = self._options.reading
+        if self._ids or reading.fields:
+            return identity.dataset_entry(digest, reading.text_column or (id_rows.COLUMN if self._ids else ""))
+        column = dict_rows.text_column(iterable.PLACE, rows, reading.text_column)
+        return identity.dataset_entry(digest, ".".join(column))
+
     def _pool(self, definition: bytes | None) -> Executor:
         return (RayPool if self._options.on_ray else Pool)(self._options.workers, definition)
 
     def examine(self) -> None:
-        """Look into each file, while the workers start."""
+        """Look into each input, while the workers start."""
         options = self._options
         if options.overwrite or not os.path.exists(self._out / manifest.NAME):
             stored_bytes = sum(File.at(path).size for path in self._paths)
             self.executor.warm_up(1 + stored_bytes // units.unit_bytes(stored_bytes))
+        self._iterable_entry = self._entry_of(self._inputs)
         self._all_files = corpus.examine_all(self._paths, options.reading)
         self.guessed_columns = guesses.count((file.column for file in self._all_files), options.reading.text_column)
 
@@ -196,7 +206,7 @@ class _Job:
     def _describe(self) -> None:
         tokenizer, options = self.tokenizer, self._options
         dtype = tokenizer.dtype(options.dtype or (self._base and self._base.dtype) or None)
-        inputs = list(map(identity.entry, self._files)) if self._rows is None else [identity.ITERABLE]
+        inputs = list(map(identity.entry, self._files)) if self._rows is None else [self._iterable_entry]
         job = options.recorded() | {"inputs": inputs}
         markers = tokenizer.bos, tokenizer.eos
         if self._chat:
@@ -226,7 +236,8 @@ class _Job:
                 wanted = dataclasses.replace(self.wanted, dtype=options.dtype or found.dtype) if same else self.wanted
                 self._base, self._files = found, identity.to_append(out, found, wanted, self._all_files)
                 self._describe()
-                return None if self._files or self._rows else found
+                has_new_rows = self._rows is not None and not identity.has_input(found.job, self._iterable_entry)
+                return None if self._files or has_new_rows else found
             if change := identity.finished_difference(out, found, self.wanted, self._files, options.skip):
                 raise publish.exists(out, change)
         except ExistsError:
@@ -244,7 +255,7 @@ class _Job:
         fingerprint = json.dumps(job | {"inputs": None})
         if self._rows is None:
             job["inputs"] = [identity.entry(file) | {"modified_ns": corpus.stamp(file)} for file in self._files]
-        if earlier is None or earlier.get("inputs") == [identity.ITERABLE]:
+        if earlier is None or identity.has_iterable(earlier):
             earlier = None
             if self._part is None:
                 journal.discard()
@@ -329,7 +340,7 @@ class _Job:
             return self._ids.batches(self._options.reading.text_column, self.tokenizer.highest_id)
         reading = self._options.reading
         if reading.fields:
-            return iterable.whole_row_batches(rows, reading.fields, self._from_arrow)
+            return iterable.whole_row_batches(rows, reading.fields, hf_datasets.is_hf_object(self._inputs))
         return iterable.batches(rows, reading.text_column)
 
     def _count(self, done: Sequence[tuple[Unit, Result]]) -> Manifest:

@@ -23,6 +23,10 @@ _ANY_READING = corpus.Reading()
 _LISTING_LINE = re.compile(
     r"[a-z0-9]+://\S+|[0-9a-f]{8,} +\*?\S+\.\w+|[0-9a-f]{32,}\b.*|[\w./=-]+\.(json|parq|gz|zst)\w*"
 )
+_LIST_IS_PATHS = (
+    "the strings in a list are taken as paths. If they are the texts themselves, pass iter(documents) in place of the "
+    "list, or save them to a file."
+)
 _SAMPLED = 100  # lines or rows
 _TEXT_NAMES = (columns.TEXT, "content")
 _FIRST_INDEX = native.shard_name(0) + manifest.INDEX
@@ -41,14 +45,21 @@ def find(
         raise ArgumentError(f"split must be a name such as 'train', not {split!r}")
     try:
         sources = finder.expand_each("inputs", inputs, remote.Opener(storage_options, config))
-    except StorageError as error:
-        if isinstance(inputs, list | tuple) and (isinstance(error, MissingError) or error.errno == errno.ENAMETOOLONG):
-            raise MissingError(f"{str(error)[:1000]} If the list holds documents, pass iter(documents).") from None
+    except (StorageError, ArgumentError) as error:
+        if isinstance(inputs, list | tuple) and inputs and _names_no_file(error):
+            kind = ArgumentError if isinstance(error, ArgumentError) else MissingError
+            raise kind(f"{_LIST_IS_PATHS} As a path, one of them fails: {str(error)[:1000]}") from None
         raise
     files, passed_over = finder.walk(sources, _Formats(paths.real(out), reading), split)
     if not files:
         raise MissingError(f"{sources[0][0][0]} holds no text files. Name the files of a corpus, or their folder.")
     return [_for_workers(File.at(path)) if remote.is_url(path) else path for path in files], passed_over
+
+
+def _names_no_file(error: StorageError | ArgumentError) -> bool:
+    if isinstance(error, ArgumentError):
+        return "must be a path" in str(error)
+    return isinstance(error, MissingError) or error.errno in (errno.ENAMETOOLONG, errno.ENOTDIR)
 
 
 def _for_workers(file: File) -> str:

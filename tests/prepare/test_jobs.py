@@ -350,6 +350,8 @@ class TestIterables:
             (mixed.folder.glob("*"), ValueError, "paths in a list"),
             (["a document"], FileNotFoundError, "iter(documents)"),
             (["a long one " * 1000], FileNotFoundError, "iter(documents)"),
+            (["", "a document"], ValueError, "iter(documents)"),
+            (["/dev/null/ or so"], FileNotFoundError, "iter(documents)"),
             (iter([]), ValueError, "no text"),
         ]:
             with raises(builtin, words):
