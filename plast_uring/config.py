@@ -1,4 +1,4 @@
-"""Settings that change how bytes are read, and never which bytes."""
+"""`Config`: the settings that change how data is read, and never what a batch holds."""
 
 import contextlib
 import dataclasses
@@ -78,32 +78,38 @@ _SETTINGS: dict[str, tuple[Callable[[str, Any], Any], Any]] = {
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Config:
-    """How a loader reads. Nothing here changes a batch.
+    """Settings for a loader's I/O, memory and cache. None of them changes the batches.
 
-    An argument that is left out comes from `PLAST_URING_<NAME>` in the environment, else from the TOML file
-    (`file`, else `PLAST_URING_CONFIG`), else from its default.
+        Loader("tokens/", seq_len=2048, batch_size=32, config=Config(backend="mmap", ring_size="128MiB"))
+
+    A setting that you leave out comes from the environment variable `PLAST_URING_<NAME>`, else from the TOML file, else
+    from its default. A size is a number of bytes, or text such as "64MiB". docs/configuration.md is the full guide.
 
     Args:
-        backend: "auto" (the default: io_uring, else mmap with a warning), "uring" or "mmap".
-        direct: Whether io_uring bypasses the page cache. "auto" does so for data too large to be cached.
-        verify: Whether what is read is compared with the dataset's checksums. "auto" (the default) does so wherever
-            it has them. With True, data without them is an error.
-        advice: The read-ahead hint for the kernel: "auto", "sequential", "random" or "none".
-        ring_size: Memory for reading ahead, in bytes or as text; "64MiB" by default. It grows for remote shards and,
-            unless it is below the default, up to 8 times for a block shuffle.
-        queue_depth: Reads in flight for each reader; 256 by default.
-        readers: Threads that read ahead, from 1 to 64. "auto" is one, and more only while the caller has to wait and
-            cores are free. Remote and compressed shards always have one.
-        cache_dir: The folder for what is derived from datasets; `~/.cache/plast_uring` by default.
-        cache_size: The limit on what that folder holds, in bytes or as text; "32GiB" by default.
-        fetch_size: The size of a block of remote shards. "auto" follows the blocks of the shuffle.
-        fetch_ahead: How much of remote shards is fetched before it is needed; "128MiB" by default.
-        fetch_concurrency: Requests in flight for one loader; 64 by default.
-        fetch_timeout: The seconds for which a server may be silent, or send less than 16 KiB; 30 by default.
-        fetch_retries: How often a failed request is repeated, with growing pauses. "auto" outlasts an outage of
-            15 minutes, and warns while it waits.
-        fastokens: False makes `tokenizers` encode all text, which is slower; True by default.
-        file: The path of a TOML file with these names as its keys.
+        backend: How files are read: "uring" (io_uring) or "mmap". The default, "auto", uses whichever is faster at the
+            time. Where io_uring is blocked, it uses mmap and warns.
+        direct: Whether io_uring bypasses the page cache, with O_DIRECT. The default, "auto", does so if the data is
+            larger than half of the memory.
+        verify: Whether reads are checked against the dataset's checksums. The default, "auto", checks data that has
+            them. True also rejects data that has none.
+        advice: The read-ahead hint for the kernel: "auto" (the default), "sequential", "random" or "none".
+        ring_size: The size of the buffer that a loader reads ahead into; "64MiB" by default. The loader enlarges it for
+            remote shards, and up to 8 times for a block shuffle unless you set it below the default.
+        queue_depth: The reads that each reader thread has in flight; 256 by default.
+        readers: The number of threads that read ahead, from 1 to 64. The default, "auto", starts with one, and adds
+            more while your loop waits and cores are idle. Remote and compressed shards always have one.
+        cache_dir: The folder for downloads, decoded shards and packing plans; `~/.cache/plast_uring` by default.
+        cache_size: The most that this folder holds, not counting the plans; "32GiB" by default.
+        fetch_size: The most that one request downloads of a remote shard. The default, "auto", is one block of the
+            block shuffle, or a part of it if the block is over 4 MiB.
+        fetch_ahead: How much of the remote shards is downloaded before it is needed; "128MiB" by default.
+        fetch_concurrency: The requests that one loader has in flight; 64 by default.
+        fetch_timeout: A request fails if the server sends less than 16 KiB in this many seconds; 30 by default.
+        fetch_retries: How often a failed request is tried again, with growing pauses. The default, "auto", keeps trying
+            for 15 minutes, and warns while it waits.
+        fastokens: Whether the fastokens library may encode text; True by default. False leaves all text to
+            `tokenizers`, which is slower.
+        file: The path of a TOML file with these names as its keys. By default it is `PLAST_URING_CONFIG`, if set.
     """
 
     backend: str
@@ -175,7 +181,7 @@ def _read_file(path: str) -> dict[str, Any]:
 
 
 def resolve(config: Config | arguments.PathLike | None, backend: str | None) -> Config:
-    """The settings that a loader's `config` and `backend` arguments stand for."""
+    """Combine a loader's `config` and `backend` arguments into one `Config`."""
     if not isinstance(config, Config):
         return Config(backend=backend, file=config)
     return config if backend is None else dataclasses.replace(config, backend=backend)

@@ -22,16 +22,24 @@ except ModuleNotFoundError as error:
 
 _UNPREPARED = "Leave this DataLoader out of accelerator.prepare, or pass a plast_uring.Loader in its place."
 _ENDLESS = (
-    "workers have read ahead in this endless stream, so a new loop cannot tell where the last one stopped. "
-    "Keep one iterator, pass num_workers=0, or first call load_state_dict."
+    "the DataLoader's workers have read ahead in this endless stream, so a new loop cannot tell where the last one "
+    "stopped. Keep one iterator, pass num_workers=0, or first call load_state_dict."
 )
 
 
 class TokenDataset(IterableDataset):  # type: ignore[misc]
-    """An `IterableDataset` of whole batches, for `DataLoader(dataset, batch_size=None)`. It takes `Loader`'s arguments.
+    """A `Loader` as an `IterableDataset`, for code that insists on a torch `DataLoader`.
 
-    Without workers it behaves as a `Loader`. Workers take the steps in turn, so the batches come once each and in the
-    same order. Each of their loops is one epoch, and only a `StatefulDataLoader` can tell how far they have got.
+        dataset = TokenDataset("tokens/", seq_len=2048, batch_size=32)
+        for inputs, targets in DataLoader(dataset, batch_size=None):  # the dataset yields whole batches
+            ...
+
+    It takes the arguments of `Loader`, with `framework="torch"` as the default. With `num_workers=0`, which is fastest,
+    it behaves just as a `Loader` does.
+
+    Workers give the same batches in the same order, on the CPU only. But they run ahead of your loop. So a loop that is
+    left early cannot be continued, and only torchdata's `StatefulDataLoader` can save a state.
+    docs/frameworks.md has the details.
     """
 
     def __init__(self, data: Any, **loader_arguments: Any) -> None:
@@ -59,7 +67,7 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
         return self._work(worker.id, self._join(worker.id, worker.num_workers, worker.seed - worker.id))
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. If it is the current one, the position is kept."""
+        """Go to the start of an epoch. If the dataset is already in that epoch, it stays where it is."""
         if self._is_in_a_loop_of_accelerate():  # a prepared DataLoader calls this as each loop begins
             self._prepared = True
             if self._loader.world_size > 1:
@@ -74,7 +82,7 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
         self._post()
 
     def state_dict(self) -> dict[str, Any]:
-        """The loader's state; in a worker, that worker's."""
+        """Return the state, as `Loader.state_dict` does. With workers, take it from a `StatefulDataLoader` instead."""
         if self._prepared:
             raise StateError(f"Accelerate reads a batch ahead, so this state would skip one. {_UNPREPARED}")
         if (worker := get_worker_info()) is not None:
@@ -82,12 +90,13 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
         with self._board.open() as board:
             if board.get("joined"):
                 raise StateError(
-                    "workers read ahead, so this process cannot tell which batches were used. Take the state from "
-                    "torchdata's StatefulDataLoader, or pass num_workers=0."
+                    "the DataLoader's workers read ahead, so this process cannot tell which batches were used. Take "
+                    "the state from torchdata's StatefulDataLoader, or pass num_workers=0."
                 )
         return self._loader.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resume from a saved state, as `Loader.load_state_dict` does."""
         worker = get_worker_info()
         if worker is None:
             self._loader.load_state_dict(state_dict)
@@ -98,8 +107,9 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
             self._resumed = True
         else:
             raise StateError(
-                "each worker has its own place, so a state fits only the same num_workers, global batch size and "
-                "weights of a mixture. Resume with those; a run with num_workers=0 may change them."
+                "the state was saved by a DataLoader's workers, so it fits only the same num_workers, global batch "
+                "size and weights of a mixture. Resume with those. To be able to change them, train with "
+                "num_workers=0."
             )
 
     def _is_in_a_loop_of_accelerate(self) -> bool:
@@ -186,9 +196,10 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
 
 
 class _Board:
-    """A little JSON that a dataset shares with its workers, which die or keep stale copies of everything else.
+    """A small JSON dict that a dataset and its workers all read and write, to agree on where the next loop starts.
 
-    It is a file in memory with no name, so a killed job leaves nothing behind.
+    Attributes cannot do that: a worker has only a copy of them, which goes stale or dies with it. The dict lies in an
+    unnamed file in memory, so a killed job leaves nothing behind.
     """
 
     def __init__(self) -> None:

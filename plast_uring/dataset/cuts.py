@@ -1,4 +1,4 @@
-"""Where a dataset is cut into parts."""
+"""Check the arguments of `split` and `take`, and find the parts that they return."""
 
 import bisect
 import itertools
@@ -19,7 +19,7 @@ _WINDOW = 2**16
 
 
 def parts(source: Source, fractions: Sequence[Any], seed: int | None) -> Iterator[Source]:
-    """Consecutive ones, or with a seed, parts whose documents are drawn from all over the source."""
+    """The parts of a split. They follow one another or, with a seed, have documents from all over the source."""
     if not any(fractions) or not all(
         isinstance(part, numbers.Real) and not isinstance(part, bool) and 0 <= float(part) < math.inf
         for part in fractions
@@ -34,7 +34,9 @@ def parts(source: Source, fractions: Sequence[Any], seed: int | None) -> Iterato
         found = drawing.split(source, [Fraction(str(part)) for part in fractions], _checked(seed))
     for share, (tokens, documents) in zip(fractions, found, strict=True):
         if not tokens.size and (share or seed is None):
-            raise ArgumentError(f"a share of {share} of {source} would be empty, since no document is cut. Raise it.")
+            raise ArgumentError(
+                f"a share of {share} of {source} would be empty, since documents stay whole. Give that part more."
+            )
         yield source.part(tokens, documents, "range" if seed is None else "split")
 
 
@@ -43,7 +45,7 @@ def taken(source: Source, tokens: Any, seed: int) -> Source:
         raise ArgumentError(f"{wanted:,} tokens cannot be taken from {source}. Take fewer.")
     found = drawing.take(source, wanted, _checked(seed))
     if not found[0].size:
-        raise ArgumentError(f"{wanted:,} tokens of {source} would be no whole document. Take more.")
+        raise ArgumentError(f"{wanted:,} tokens of {source} are too few for a whole document. Take more.")
     return source.part(*found, "take")
 
 
@@ -61,7 +63,7 @@ def _consecutive(source: Source, fractions: Sequence[Any], total: float) -> list
 
 
 def _cut(source: Source, token: int) -> tuple[int, int]:
-    """The tokens and the documents before the end of a document that lies at or near a token."""
+    """Find a document boundary at or near `token`. Returns the number of tokens and of documents before it."""
     count, total = source.num_documents, source.num_tokens
     if count is not None:
         document = min(bisect.bisect_left(range(count), token, key=lambda i: source.span(i)[1]), count - 1)

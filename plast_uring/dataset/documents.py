@@ -24,8 +24,9 @@ def separator(source: Source) -> int:
     if source.layout.bos is not None:
         return BEGINS + source.layout.bos
     raise ArgumentError(
-        f"{source} does not record where documents end, which packing, masking and the boundary fields need. "
-        "Pass eos=, the id that ends a document, to open_dataset; or bos= if an id begins each."
+        f"{source} does not record where documents end, which packing, mask_boundaries and fields such as "
+        "position_ids need. Pass open_dataset the id that ends each document as eos=, or the id that begins each as "
+        "bos=."
     )
 
 

@@ -78,7 +78,9 @@ class ExtentMap:
         layouts, _, grids, _ = self._arguments
         parts = max((grid.parts for grid, own in zip(grids, layouts, strict=False) if own.is_remote), default=1)
         if self.blocks is not None:
-            self.blocks.require(lanes * parts, f"one block for each of {lanes} lanes")
+            self.blocks.require(
+                lanes * parts, f"one block for each of {lanes} lanes (the places that block shuffle reads side by side)"
+            )
 
     def extents(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
         """Spans are rows of (first token, tokens, byte in the slot)."""

@@ -1,4 +1,4 @@
-"""Several datasets, drawn from by weight."""
+"""`Mixture`: several datasets, from which a loader draws rows by weight."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ _Weights = Mapping[str, float]
 
 
 class Sources(NamedTuple):
-    """What a loader draws its rows from. A lone dataset has no names. Without phases, there are no weights."""
+    """What a loader draws its rows from. A single dataset has no `names`, and `phases` is empty without weights."""
 
     sources: list[Source]
     names: list[str]
@@ -31,19 +31,27 @@ class Sources(NamedTuple):
     phases_in_tokens: bool = False  # their starts count tokens, and not rows
 
     def recipe(self, first_seq_len: int, window: int) -> Recipe:
-        """For an order of windows of so many tokens. A phase begins with the first that lies wholly after its start."""
+        """The weights, with their starts counted in windows of `window` tokens and rounded up."""
         unit = 1 if self.phases_in_tokens else first_seq_len
         return Recipe.of(self.names, [(-(-start * unit // window), weights) for start, weights in self.phases])
 
 
 class Mixture:
-    """An endless stream of rows from several sources, for a `Loader`. A source that runs out starts its next epoch.
+    """Several datasets, from which a `Loader` draws rows in given proportions.
+
+        mixture = Mixture({"web": "tokens/web", "code": "tokens/code"}, weights={"web": 0.7, "code": 0.3})
+        loader = Loader(mixture, seq_len=2048, batch_size=32, order=2)
+
+    A mixture with weights never ends: each source is shuffled separately, and starts its next epoch when it runs out.
+    All sources must come from the same tokenizer. docs/packing.md is the full guide.
 
     Args:
-        sources: Names, each with a `Dataset` or whatever `open_dataset` takes. `source_ids` count in this order.
-        weights: The same names, each with its share of the rows; they need not add up to 1. Or a schedule: a list of
-            `(first_position, weights)` from position 0, where positions count the rows of all ranks. Without weights
-            the mixture is finite, for evaluation: each epoch has every sample of every source once.
+        sources: A dict from a name to a `Dataset`, or to anything that `open_dataset` takes. The field `source_ids`
+            numbers the sources in this order.
+        weights: A dict from the same names to each source's share of the rows. The shares need not add up to 1.
+            To change them during the run, pass a list such as `[(0, weights), (1_000_000, later_weights)]`. Each number
+            is a `Loader.position`, so it counts the rows of all ranks.
+            Without weights the mixture is finite, for evaluation: an epoch has every sample of every source once.
     """
 
     _budget: int | None = None  # in tokens, from a file
@@ -65,14 +73,25 @@ class Mixture:
         if len(by_vocabulary) > 1:
             one, other, *_ = by_vocabulary.values()
             raise ArgumentError(
-                f"the sources {one!r} and {other!r} were made with different tokenizers, so an id would mean two "
-                "things. Pretokenize one of them again."
+                f"the sources {one!r} and {other!r} were made with different tokenizers, so the same id would stand "
+                "for different text. Pretokenize one of them again, with the other's tokenizer."
             )
         _warn_of_differences({name: source.layout for name, source in zip(names, inside.sources, strict=True)})
 
     @classmethod
     def from_file(cls, path: arguments.PathLike, *, config: Config | arguments.PathLike | None = None) -> Self:
-        """The mixture that a TOML file describes. docs/packing.md has its keys. `config` is for opening its sources."""
+        """Load a mixture from a TOML file such as this one. docs/packing.md lists all keys.
+
+            [sources.web]
+            path = "tokens/web"  # relative to the file
+            weight = 0.7
+
+            [sources.code]
+            path = "tokens/code"
+            weight = 0.3
+
+        The sources are opened with `config`.
+        """
         found = recipe.read(path)
         sources = {}
         for name, entry in found.sources.items():
@@ -88,9 +107,12 @@ class Mixture:
         return mixture
 
     def plan(self, tokens: int | str | None = None, seq_len: int = 2048) -> dict[str, dict[str, Any]]:
-        """What a run of so many tokens takes from each source: its `share`, its `tokens`, and its `epochs`.
+        """Work out what a run takes from each source, as `{name: {"share": ..., "tokens": ..., "epochs": ...}}`.
 
-        By default the run is as long as the file's budget, or else as all sources together. Rows are taken to be full.
+        Args:
+            tokens: The length of the run, such as "2T". By default it is the `tokens` of the mixture's file, or else
+                the size of all sources together.
+            seq_len: The run's context length. The result assumes that rows have no padding.
         """
         inside, seq_len = self._inside, arguments.integer("seq_len", seq_len, 1)
         sizes = [source.num_tokens for source in inside.sources]
@@ -117,7 +139,7 @@ def sources_of(data: Any, config: Config | None = None, storage_options: Storage
 
 
 def _warn_of_differences(layouts: Mapping[str, Layout]) -> None:
-    """Between sources that record their tokenizer. Other tools' shards have the markers that their user names."""
+    """Compare the sources' tokenizers, BOS and EOS. Of another tool's shards, at most the EOS is known."""
 
     def warn(values: Mapping[str, Any], problem: str) -> None:
         if len(by_value := {value: name for name, value in values.items()}) > 1:
@@ -144,10 +166,12 @@ def _phases(names: list[str], weights: Any) -> list[tuple[int, list[Fraction]]]:
         isinstance(schedule, list | tuple)
         and all(isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[1], Mapping) for item in schedule)
     ):
-        raise ArgumentTypeError("weights must map the sources' names to numbers, or list (first_position, weights)")
+        raise ArgumentTypeError(
+            "weights must map the sources' names to numbers, or be a list of (first_position, weights) pairs"
+        )
     starts = [arguments.integer("a first_position in weights", start) for start, _ in schedule]
     if starts[:1] != [0] or any(later <= earlier for earlier, later in itertools.pairwise(starts)):
-        raise ArgumentError(f"the positions in a schedule of weights must start at 0 and rise, and are {starts}")
+        raise ArgumentError(f"the positions in a schedule of weights must start at 0 and rise, but they are {starts}")
     return [(start, _shares(names, given, start)) for start, (_, given) in zip(starts, schedule, strict=True)]
 
 

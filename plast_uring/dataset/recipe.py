@@ -71,8 +71,9 @@ class Recipe:
                 break
         over = [f"sources.{name}.max_epochs" for name, own in zip(self.sources, excess, strict=True) if own > 1]
         raise ArgumentError(
-            f"{' and '.join(over)} in {self.file} cannot be kept: the other sources cannot make up the {self.budget:,} "
-            "tokens. Raise max_epochs, lower tokens, or give a source without a cap a weight in every phase."
+            f"{' and '.join(over)} in {self.file} cannot be kept: without more epochs, the sources do not have the "
+            f"{self.budget:,} tokens of the run. Raise max_epochs, lower tokens, or give a source that has no "
+            "max_epochs a weight in every phase."
         )
 
 
@@ -89,9 +90,13 @@ def read(path: arguments.PathLike) -> Recipe:
         if weighted and entry.weight is None:
             raise ArgumentError(f"sources.{name}.weight is missing in {file}. Give every source a weight, or none.")
         if entry.max_epochs and budget is None:
-            raise ArgumentError(f'sources.{name}.max_epochs in {file} needs the budget. Add a line like tokens = "2T".')
+            raise ArgumentError(
+                f'sources.{name}.max_epochs in {file} needs the length of the run. Add a first line like tokens = "2T".'
+            )
     if weighted and not any(entry.weight for entry in sources.values()):
-        raise ArgumentError(f"sources.{weighted[0]}.weight and all others in {file} are 0. Give one a share.")
+        raise ArgumentError(
+            f"sources.{weighted[0]}.weight and all other weights in {file} are 0. Raise at least one of them."
+        )
     temperature = _number(f"temperature in {file}", top.get("temperature", 1))
     if weighted and temperature != 1:
         raise ArgumentError(f"temperature in {file} would have no effect, as the sources have weights. Remove either.")
@@ -126,7 +131,8 @@ def _later_phases(file: str, given: Any, names: Collection[str], budget: int | N
         start = arguments.tokens(f"{key}.from_tokens in {file}", table["from_tokens"])
         if (phases and start <= phases[-1][0]) or start >= (budget or math.inf):
             raise ArgumentError(
-                f"{key}.from_tokens in {file} is {start:,}. It must be above the phase before's, and below tokens."
+                f"{key}.from_tokens in {file} is {start:,}. Each phase must begin after the one before it, and before "
+                "the end of the run (tokens)."
             )
         weights = _table(file, f"{key}.weights", table["weights"], names, *names)
         own = [_number(f"{key}.weights.{name} in {file}", weights[name], may_be_zero=True) for name in names]

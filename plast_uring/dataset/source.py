@@ -95,9 +95,10 @@ class Source:
             cut = cut.whole._cut
         if cut:
             raise StateError(
-                "If shards were appended, a take or a part of a split without a seed has moved, and going on would "
-                "repeat some data and bring in what was held out. Resume on a copy of the dataset from before the "
-                "append, or start a new run on split(..., seed=0), whose parts stay apart as data grows."
+                "If shards were appended, this cannot be resumed: a take, or a split without a seed, now selects "
+                "other documents, so the run would repeat some data and train on what was held out. Resume on a copy "
+                "of the dataset from before the append, or start a new run on split(..., seed=0), whose parts keep "
+                "their documents."
             )
         sizes = self.tokens.count_before(self.shard_starts[1:-1])
         counts = np.flatnonzero(sizes == num_tokens) + 1  # several, if some shards give it nothing

@@ -177,7 +177,7 @@ class Reading:
             if runtime.streamIsCapturing(stream):
                 raise DeviceError(
                     "a batch cannot be taken while its stream captures a CUDA graph: replaying the graph would not "
-                    "move the loader on. Take each batch outside the graph, and copy it into the graph's inputs."
+                    "advance the loader. Take each batch outside the graph, and copy it into the graph's inputs."
                 )
             # Both waits are made for every batch, since a new stream may have the handle of one that has waited.
             runtime.streamWaitEvent(stream, buffer.copied.ptr)
@@ -223,7 +223,7 @@ class Uploader:
     def pin(self, size: int) -> NDArray[np.uint8]:
         """Page-aligned pinned memory. Our own mapping comes first: it has huge pages, and O_DIRECT can read into it."""
         memory, runtime = private_memory(size), self._cupy.cuda.runtime
-        with using(self._cupy, self._gpu, f"pin a ring of {size} bytes"):
+        with using(self._cupy, self._gpu, f"pin a read-ahead buffer of {size} bytes"):
             try:
                 runtime.hostRegister(memory.ctypes.data, size, _PORTABLE)
             except runtime.CUDARuntimeError:  # not every device can

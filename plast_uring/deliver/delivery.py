@@ -1,4 +1,4 @@
-"""The way from a slot to the caller."""
+"""`Delivery` takes a filled slot from a reader thread, and gives the caller's thread its batches."""
 
 from collections.abc import Sequence
 

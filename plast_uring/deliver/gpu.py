@@ -92,7 +92,7 @@ def try_gpu(output: Output, target: Target) -> None:
 
 
 def _example(output: Output) -> Rows:
-    """Two steps with the kinds of rows that this output can have: whole, of several documents, padded, and filler."""
+    """Two steps with the kinds of rows that this output can have: whole, of several documents, padded, and empty."""
     length = output.seq_len
     cuts = [[length], [1, length // 2, length], [length // 3, length - 1], []]
     ends = [sorted(set(row) - {0}) for row in cuts] if output.needs_documents else [[length]] * 3 + [[]]

@@ -42,7 +42,7 @@ class JaxMaker(GpuMaker):
     def receive(self, buffer: cuda.DeviceBuffer, table: RowTable) -> Fields:
         """Does every import and transfer that the chunk needs, so that none is left to the consumer."""
         if table.stop >= 2**31:
-            raise ArgumentError("JAX counts in 32 bits, so a batch must be smaller than 2 GiB. Lower batch_size.")
+            raise ArgumentError("JAX uses 32-bit offsets, so a batch must be below 2 GiB. Lower batch_size.")
         if _exiting.is_set():
             raise DeviceError("JAX has shut down, since the program is ending")
         offsets = []

@@ -27,6 +27,8 @@ _FORMS = {
 
 
 class Content(enum.IntEnum):
+    """What a field holds at each place of a row."""
+
     TOKENS = 0
     NEXT_TOKENS = 1
     POSITIONS = 2
@@ -35,13 +37,15 @@ class Content(enum.IntEnum):
 
 
 class Holes(enum.IntEnum):
+    """Where a field has its fill value in place of its content, beside padding."""
+
     NONE = 0
     AT_STARTS = 1  # of segments
     AT_ENDS = 2  # of documents and of packed pieces
 
 
 class Bit(enum.IntEnum):
-    """Whose loss bit a place follows."""
+    """Which token's loss bit decides whether a place is masked: none, the place's own, or the next token's."""
 
     NO_BIT = 0
     OWN_BIT = 1
@@ -181,7 +185,10 @@ class Output:
         elif self.masked:
             self._check_ignore_index("the data has tokens that are not trained on")
         if self._has(("position_ids", "segment_ids")) and self.seq_len > np.iinfo(self.dtype).max:
-            raise ArgumentError(f"dtype {self.dtype} cannot count the {self.seq_len} tokens of a row. Use 'int32'.")
+            raise ArgumentError(
+                f"dtype {self.dtype} is too small for position_ids or segment_ids in a row of {self.seq_len} tokens. "
+                "Use dtype='int32'."
+            )
         if self.has_offsets and batch_size * self.seq_len >= 2**31:
             raise ArgumentError("cu_seqlens is int32, so a batch must have fewer than 2^31 tokens. Lower batch_size.")
         if self.max_segments is not None and self.max_segments < batch_size:
@@ -190,11 +197,12 @@ class Output:
                 f"not {self.max_segments}"
             )
 
-    def check_padding(self, reason: str = "with drop_last=False the last batch has filler rows") -> None:
-        """Refuse padding and filler rows unless the caller can tell them from data."""
+    def check_padding(self, reason: str = "with drop_last=False the last batch has padding rows") -> None:
+        """Refuse an output in which the caller could not tell padding from data. `reason` says why there is some."""
         if set(self.fields) <= {"inputs", "input_ids"}:
             raise ArgumentError(
-                f"{reason}, which this output cannot mark. Use output='pairs', or ask for 'labels' or 'segment_ids'."
+                f"{reason}, but this output has no field to mark the padding in, so it would look like data. Use "
+                "output='pairs', or ask for 'labels' or 'segment_ids'."
             )
         self._check_ignore_index(reason)
 
@@ -206,7 +214,8 @@ class Output:
     def _check_ignore_index(self, reason: str) -> None:
         if not self.holds_ignore_index:
             raise ArgumentError(
-                f"{reason}, marked {self.ignore_index}, which dtype {self.dtype} cannot hold. Use dtype='int32'."
+                f"{reason}. Places with no loss are marked {self.ignore_index}, which dtype {self.dtype} cannot hold. "
+                "Use dtype='int32'."
             )
 
     @property

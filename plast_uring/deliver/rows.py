@@ -12,7 +12,7 @@ from .output import Output
 
 
 class Segments(NamedTuple):
-    """The pieces of documents in each row. Whatever follows a row's last one is padding, and a filler row has none."""
+    """The pieces of documents in each row. Padding follows a row's last piece, and a padding row has no pieces."""
 
     first: NDArray[np.int64]  # row r has the ends from first[r] up to first[r + 1]
     ends: NDArray[np.int32]  # the column after each segment
@@ -28,7 +28,7 @@ class IdCheck(NamedTuple):
 
 @dataclass
 class Rows:
-    """The rows of consecutive steps. Filler rows come last, and have ids of -1."""
+    """The rows of consecutive steps. Padding rows come last, and have ids of -1."""
 
     tokens: NDArray[Any]  # [steps, batch_size, row_tokens], at the stored width; in stored order rows may overlap
     sample_ids: NDArray[np.int64]  # [steps, batch_size]

@@ -1,4 +1,7 @@
-"""From extents to bytes. An engine knows files and offsets, and nothing of samples."""
+"""Reads bytes from files, by io_uring or mmap. An engine knows files and offsets, and nothing of samples.
+
+Its work comes as extents. An extent is a file, an offset and a length, and the place in a slot where those bytes go.
+"""
 
 from ._base import Engine
 from ._descriptors import open_files_allowed

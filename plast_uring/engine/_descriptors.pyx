@@ -243,5 +243,5 @@ cdef class Descriptors:
             change = f"was truncated or changed size (it had {self.known[file].size} bytes)"
         return StorageError(
             f"cannot read {path} at byte {offset}: the file {change} after the dataset was opened. "
-            "Shards must stay as they are during a run: see that it is right, and open the dataset again."
+            "Shards must not change during a run. Check the file, open the dataset again, and load your last state."
         )

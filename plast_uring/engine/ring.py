@@ -50,7 +50,7 @@ class Ring:
         self._room = max(size // PAGE * PAGE - staging, 2 * _slot_size(batch_bytes))
         self._rooms = -(-readers // _READERS)
         size = staging + self._rooms * self._room
-        with trying_to(f"allocate a ring of {size} bytes for batches of {batch_bytes} bytes"):
+        with trying_to(f"allocate {size} bytes (ring_size) to read ahead batches of {batch_bytes} bytes"):
             memory = allocate(_UNUSED + size)
         self.size = size
         self.memory = memory

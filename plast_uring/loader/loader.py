@@ -1,4 +1,4 @@
-"""`Loader`: the public face of a producer, and the lock around it."""
+"""`Loader`, the public class. It takes a lock around each call, and leaves the work to a producer (producer.py)."""
 
 import copy
 import os
@@ -36,44 +36,66 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 class Loader:
-    """Batches of tokens, read ahead in the background. docs/loading.md has the details.
+    """Streams shuffled batches of tokens into a training loop, reading ahead in background threads.
 
-    One `for` loop runs to the end of the epoch, and the next loop is the next epoch. A loop that is left early is
-    continued by the next one. Batches belong to the caller, and are never overwritten.
+        loader = Loader("tokens/", seq_len=2048, batch_size=32, framework="torch")
+        for inputs, targets in loader:  # one epoch, in int64 tensors of [32, 2048]
+            ...
+        state = loader.state_dict()  # pass it to load_state_dict to resume
+
+    The data is cut into samples of `seq_len` tokens, and each sample becomes one row of a batch. One `for` loop is one
+    epoch. If you leave a loop early, the next loop continues it. Each batch is a new array that you may keep or change.
+    docs/loading.md is the full guide.
 
     Args:
-        data: A `Dataset`, a `Mixture`, a `TextStream`, or whatever `open_dataset` takes.
-        seq_len: Tokens in a row.
-        batch_size: Rows in this rank's batch.
-        output: "pairs" for `(inputs, targets)`, "tokens" for one array, "transformers" for `model(**batch)`, or a
-            list of field names for a dict.
-        shuffle: "full", "block", False for the stored order, or True: what a loaded state says, else "full" where
-            shards are read in place, else "block".
-        seed: With the epoch, fixes the order on every machine, backend and release.
-        rank, world_size: By default from torch.distributed, JAX, or `RANK` and `WORLD_SIZE`.
-        repeat: An endless stream that runs on into the next epoch, and drops nothing.
-        drop_last: False gives every sample once, then filler rows whose targets are -100.
-        packing: "concat": sample i starts at token `i * seq_len`. "best_fit": rows of whole documents. "pad": one each.
-            "auto": what a loaded state says, else "best_fit" for a source with loss masks and "concat" for any other.
-        too_long: For a document with a loss mask that is longer than a row: "error", "drop" or "truncate".
-        ignore_index: What stands in `targets` and `labels` where there is no loss, in place of -100.
-        mask_boundaries: Whether a target or label in another document than the token before it is -100. By default
-            it is if a boundary field is asked for.
-        pad_id: The input id in padding and filler rows. By default the EOS, else 0.
-        max_segments: Pads `cu_seqlens` to this many segments.
-        framework: "numpy", "cupy", "torch" or "jax".
-        device: As that framework names it; for JAX also a `NamedSharding`.
-        dtype: An integer type (int64 by default, and int32 for JAX), or "stored" for the shards' own.
-        copy: False lets batches be read-only views of the file mapping: in stored order, at the stored width.
-        backend: "auto", "uring" or "mmap". It beats `config`.
-        config: A `Config`, or the path of a TOML file.
-        storage_options: For a URL, as `open_dataset` takes them.
-        block_samples, lanes: For block shuffle. By default a 256th of the data, from 2**17 to 2**20 tokens' worth, or
-            a decoded block's if that is more; and the global batch size. A `TextStream` has lanes too.
-        max_seq_len: A multiple of `seq_len`. The run's states then load under any `seq_len` that divides it.
-        order: 1 is the order of release 0.1.0. 2 keeps each rank of a mixture to its own blocks, and with
-            `drop_last=False` also gives the last, short row. By default what a loaded state says, else 2 for a
-            mixture from a file or without weights, else 1.
+        data: A folder, file, glob or URL of token shards, or a list of them. Or a `Dataset`, a `Mixture`, the path of a
+            mixture's TOML file, or a `TextStream`.
+        seq_len: The context length: the number of tokens in a row.
+        batch_size: The number of rows in this rank's batch. The global batch has `batch_size * world_size` rows.
+        output: What a batch is. "pairs" gives `(inputs, targets)`, "tokens" one array, and "transformers" a dict for
+            `model(**batch)`. A list of field names gives a dict of those fields:
+            "inputs" or "input_ids"; "targets" (shifted by one); "labels" (not shifted); "loss_mask", "num_targets";
+            "sample_ids", "source_ids"; and for document boundaries "position_ids", "segment_ids", "cu_seqlens",
+            "max_seqlen".
+        shuffle: "full" permutes all samples. "block" shuffles runs of neighbouring samples, which needs fewer,
+            larger reads. False keeps the stored order. True means "block" for remote or compressed shards and "full"
+            for others, or the shuffle of a state that you load.
+        seed: Decides the order, together with the epoch. The order is the same on every machine, backend and release.
+        rank, world_size: This process's data-parallel rank, and the number of such ranks. By default they come from
+            torch.distributed or JAX, else from `RANK` and `WORLD_SIZE` in the environment, else they are 0 and 1.
+        repeat: True makes the loop endless. It runs from one epoch into the next, and drops no sample.
+        drop_last: True drops the samples that do not fill an epoch's last global batch. False keeps them, and fills
+            that batch up with padding rows, whose targets are `ignore_index`.
+        packing: How documents are put into rows. "concat" joins them, and cuts after every `seq_len` tokens. "best_fit"
+            fills each row with whole documents and padding. "pad" gives each document a row of its own. "auto" means
+            "best_fit" for data with loss masks and "concat" for other data, or the packing of a state that you load.
+        too_long: What happens to a document that has a loss mask and is longer than `seq_len`: "error", "drop" or
+            "truncate".
+        ignore_index: The value of `targets` and `labels` where no loss is wanted.
+        mask_boundaries: True gives no loss for predicting the first token of a document from the document before it.
+            By default it is True if `output` has a field for document boundaries.
+        pad_id: The input id of padding. By default it is the data's EOS, or 0 if there is none.
+        max_segments: Gives `cu_seqlens` the fixed length `max_segments + 1`. A segment is the part of a document that
+            lies in one row, and a batch with more segments than this is an error.
+        framework: The kind of arrays: "numpy", "torch", "jax" or "cupy".
+        device: Where the batches are made, such as "cuda", "cuda:1" or the framework's device object. JAX also takes a
+            `NamedSharding`.
+        dtype: The integer type of the tokens: by default int64, or int32 in JAX. "stored" is the type in the shards.
+        copy: False lets NumPy batches be read-only views of the memory-mapped shards. It takes effect only with
+            `shuffle=False` and `dtype="stored"`.
+        backend: How files are read: "auto", "uring" or "mmap". It overrides `config`, and never changes the batches.
+        config: Settings for I/O, memory and the cache: a `Config`, or the path of a TOML file.
+        storage_options: If `data` is a URL: fsspec's options, such as credentials, or an fsspec filesystem.
+        block_samples: For block shuffle, the number of samples in a block. By default a block holds 1/256 of the data,
+            but at least 2**17 and at most 2**20 tokens, and never less than the format decodes at once.
+        lanes: For block shuffle or a `TextStream`, the number of places in the data that are read side by side. By
+            default it is the global batch size, so that each row of a step comes from another place.
+        max_seq_len: The longest `seq_len` that the run will use. If you pass it from the start, you can resume with any
+            `seq_len` that divides it.
+        order: The version of the shuffled order. Pass 2 for a new run on a mixture: it spreads the sources better over
+            the ranks. With `drop_last=False`, 2 also keeps the tokens after the last full sample, in a padded row. 1 is
+            the order of release 0.1.0. The default is the order of a state that you load, else 2 for a mixture that
+            comes from a file or has no weights, else 1.
     """
 
     def __init__(
@@ -126,13 +148,15 @@ class Loader:
 
     @property
     def position(self) -> int:
-        """The samples of all earlier epochs, plus the offset in this one, over all ranks.
+        """How many samples the run has passed, over all ranks and epochs. `seek(samples=)` takes this number.
 
-        Those that were dropped or skipped count too. If `seq_len` has changed, it counts rows of the run's first one.
+        Samples that were dropped or skipped count too. If `seq_len` has changed during the run, the count stays in
+        samples of the first `seq_len`.
         """
         return self._producer.samples_before()
 
     def __len__(self) -> int:
+        """The number of steps in the whole current epoch, however many have been taken."""
         return self._producer.steps_per_epoch()
 
     def __bool__(self) -> bool:
@@ -146,9 +170,13 @@ class Loader:
         return Loop(self)
 
     def seek(self, step: int | None = None, *, samples: int | None = None) -> None:
-        """Go to the `position` `samples`, or to `step` times today's global batch within the current epoch.
+        """Go forward or back, in constant time. Pass one of the two arguments, and the same on every rank.
 
-        Takes constant time. Without a loaded state, today's data and weights are taken to have held from the start.
+        If no state was loaded, the loader assumes that its data and weights have been the same since the run began.
+
+        Args:
+            step: A step of the current epoch, counted from 0 at the current global batch size.
+            samples: A `position`, in any epoch.
         """
         with self._locked():
             if step is not None and samples is None:
@@ -159,47 +187,59 @@ class Loader:
                 raise ArgumentTypeError("seek takes either a step or samples=, such as seek(samples=loader.position)")
 
     def skip(self, steps: int) -> None:
-        """Pass over the next steps, on through later epochs. Takes constant time. Call it on every rank."""
+        """Skip the next `steps` batches, into later epochs if need be, in constant time. Call it on every rank."""
         with self._locked():
             self._producer.skip(steps)
 
     def batch_at(self, step: int) -> Any:
-        """The batch at `step` of the current epoch. The loader stays where it is."""
+        """Return the batch at `step` of the current epoch, without moving the loader."""
         with self._locked():
             return self._producer.batch_at(step)
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. If it is the current one, the position is kept.
+        """Go to the start of an epoch. If the loader is already in that epoch, it stays where it is.
 
-        It does nothing for a mixture with weights or a `TextStream`, which have no epochs of their own.
+        You need not call this to get a new order in each epoch. It does nothing for a mixture with weights or a
+        `TextStream`, which never end.
         """
         epoch = arguments.integer("epoch", epoch)
         with self._locked():
             self._producer.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Small plain JSON. It counts the samples handed out, not those read ahead.
+        """Return the loader's place in the data as a small dict of plain JSON, to save with a checkpoint.
 
-        It is equal on all ranks, except for a `TextStream`.
+        It counts the batches that you have taken, and not those that were read ahead. All ranks have the same state,
+        except with a `TextStream`.
         """
         return self._producer.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state, on any world size and batch size. Takes constant time.
+        """Resume from a saved state, in constant time. The world size and the batch size may have changed.
 
-        Shards may have been appended since: the epoch in progress ends on the old ones, and the next has all.
+        If shards were appended since, the epoch in progress finishes on the old ones, and the next epoch has all.
+        docs/changing-a-run.md says what else may change. Any other difference raises an error that names it.
 
-        A `TextStream` takes this rank's state or, on another world size, the list of the states of all ranks.
+        For a `TextStream`, pass this rank's state, or the list of all ranks' states if either size has changed.
         """
         with self._locked():
             self._producer.load_state_dict(state_dict)
 
     def stats(self) -> dict[str, Any]:
-        """Totals so far. `reads`, `direct_reads`, `bytes`, `submit_calls` and `bad_rows` include the read-ahead."""
+        """Return a dict of totals so far.
+
+        - `batches`: those that you have taken.
+        - `wait_seconds`: how long your loop has waited for data.
+        - `backend`, and `checked`: whether all reads are checked against checksums.
+        - `reads`, `direct_reads`, `bytes`, `submit_calls`: the I/O on shards, including read-ahead.
+        - `sources`: for a mixture, the `samples`, `tokens` and `epochs` of each source, over all ranks.
+        - `trained_tokens`: for data with loss masks, the tokens with loss in the batches that you have taken.
+        - `bad_rows`: for a `TextStream`, the rows that were skipped, including read-ahead.
+        """
         return self._producer.stats()
 
     def close(self) -> None:
-        """Release the threads, the files and the ring. Batches stay valid, and `state_dict` and `stats` still work."""
+        """Release the threads, files and buffers. Batches stay valid, and `state_dict` and `stats` still work."""
         self._closed = True
         self._producer.stop()  # before the lock: another thread may hold it while it waits for a batch
         if self._pid == _process_id:
@@ -228,9 +268,14 @@ class Loader:
 
     def _locked(self) -> threading.RLock:
         if self._closed:
-            raise ArgumentError("the loader is closed. Make a new one; load_state_dict carries the position over.")
+            raise ArgumentError(
+                "the loader is closed. To go on, make a new one and load this one's state_dict() into it."
+            )
         if self._pid != _process_id:
             if self._producer.settings.target.gpu is not None:
-                raise DeviceError("CUDA does not survive a fork. Make the loader in a process that was spawned.")
+                raise DeviceError(
+                    "this loader uses a GPU, and CUDA does not survive a fork. Start the process with 'spawn', and "
+                    "make the loader there."
+                )
             self._adopt(copy.copy(self._producer))
         return self._lock

@@ -15,12 +15,12 @@ _AHEAD_BYTES = 16 * 2**20
 
 
 def steps_read_together(schedule: Schedule) -> int:
-    """Those that a slot should hold, so that each block of a block shuffle is one read."""
+    """How many steps a slot should hold, so that each block of a block shuffle is one read."""
     return schedule.steps_per_turn if schedule.steps_per_turn * schedule.batch_size <= MAX_TURN_ROWS else 1
 
 
 def ring_bytes(layouts: Sequence[Layout], schedule: Schedule, output: Output, config: Config) -> int:
-    """For the tokens of these shards."""
+    """The bytes of ring that the tokens of these shards need. `allocate` adds room for masks and tables."""
     if any(layout.is_remote for layout in layouts):  # what is fetched ahead follows what is planned
         return max(config.ring_size, config.fetch_ahead)
     if config.ring_size < DEFAULT_RING_BYTES or not any(layout.in_place for layout in layouts):
@@ -31,7 +31,7 @@ def ring_bytes(layouts: Sequence[Layout], schedule: Schedule, output: Output, co
 
 
 def allocate(size: int, output: Output, target: Target, batch_size: int, readers: int | str) -> tuple[Delivery, Ring]:
-    """A ring with `size` bytes for tokens, and the way from it to the caller."""
+    """Allocate a ring with `size` bytes for tokens, and the `Delivery` that makes batches from it."""
     batch_bytes = batch_size * output.slot_row_bytes
     size = size * output.slot_row_bytes // output.row_bytes  # loss masks come on top, and use little of their room
     if target.gpu is None:

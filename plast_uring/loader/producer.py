@@ -42,7 +42,7 @@ class Producer(Generic[Position]):
         self._ring_size = ring_size
         self._readers = readers
         self._hand = _InHand(start)
-        self._earlier_batches = 0  # than those of the chunk in hand
+        self._earlier_batches = 0  # those handed out before the chunk in hand
         self._waited_s = 0.0
         self._slow_steps = 0
         self._last_taken = 0.0
@@ -56,7 +56,7 @@ class Producer(Generic[Position]):
 
     @property
     def position(self) -> Position:
-        """After the batches that were handed out."""
+        """The position after the last batch that was handed out."""
         hand = self._hand
         return self._advance(hand.start, hand.taken) if hand.steps else hand.start
 

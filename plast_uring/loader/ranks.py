@@ -1,4 +1,4 @@
-"""Which share of each global batch belongs to this process."""
+"""Finding this process's data-parallel rank and world size."""
 
 import os
 import sys
@@ -20,7 +20,8 @@ def find_rank(rank: int | None, world_size: int | None, sharded: tuple[int, int]
     if sharded is not None:
         if rank not in (None, sharded[0]) or world_size not in (None, sharded[1]):
             raise ArgumentError(
-                f"the sharding makes this process rank {sharded[0]} of {sharded[1]}. Leave rank and world_size out."
+                f"the sharding that was passed as device makes this process rank {sharded[0]} of {sharded[1]}. Leave "
+                "rank and world_size out."
             )
         return sharded
     if world_size == 1 and rank is None:

@@ -65,7 +65,7 @@ class ReadAhead:
             self.stopped = True
             self._interrupt()
             self._free.put(None)
-            self._filled.put(ArgumentError("the loader was closed while a batch was awaited"))
+            self._filled.put(ArgumentError("the loader was closed while this thread waited for a batch"))
 
     def join(self, timeout_s: float | None = None) -> bool:
         """Stop, and wait until the ring is no longer written to. Returns whether that is so."""

@@ -1,4 +1,4 @@
-"""Going on from a state, with what may have changed since: the data's size, the length, the weights and the batch."""
+"""Resuming from a state: compare it with today's data and arguments, and take in the changes that are allowed."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from .steps import START, Steps, edition_of, keeps_short_rows, mixed, samples_fo
 
 
 def packed_as(steps: Steps, saved: State) -> Steps:
-    """For packing="auto": the steps under the state's packing. It stays "auto" if that comes to the same."""
+    """For packing="auto": switch to the state's packing, unless "auto" already gives the same rows."""
     _compare_kind(steps, saved)
     settings = dataclasses.replace(steps.settings, packing="auto")
     if saved.packing in PACKINGS and not _packs_alike(steps, settings, saved):
@@ -23,7 +23,9 @@ def packed_as(steps: Steps, saved: State) -> Steps:
     try:
         return steps if settings.packing == steps.settings.packing else Steps.of(steps.data, settings)
     except ArgumentError as error:
-        raise state.misfit([f"packing is {saved.packing!r} in the state"], f"Under that, {error}") from None
+        raise state.misfit(
+            [f"packing is {saved.packing!r} in the state"], f"That packing does not work here: {error}"
+        ) from None
 
 
 def _packs_alike(steps: Steps, settings: Settings, saved: State) -> bool:
@@ -33,17 +35,17 @@ def _packs_alike(steps: Steps, settings: Settings, saved: State) -> bool:
 
 
 def resumed(steps: Steps, saved: State, *, same_weights: bool = False, spread: int = 0) -> tuple[Steps, Cursor]:
-    """The steps that a state goes on with, and where it stands among them.
+    """The steps with which a run goes on from a state, and the cursor at which it goes on.
 
-    With `same_weights`, those that the state records beat today's. Copies of a loader that take turns each load a
-    state of their own, up to `spread` steps from this one, and must all come to the same order.
+    With `same_weights`, the weights in the state are kept, and today's are ignored. `spread` is for a DataLoader's
+    workers: each loads a state of its own, up to that many steps from this one, and all must arrive at the same order.
     """
     data, settings = steps.data, steps.settings
     _compare_kind(steps, saved)
     window = saved.max_seq_len or saved.seq_len
     differences = _differences(steps, saved, window)
     if spread and saved.seq_len != settings.seq_len:
-        differences.append("seq_len cannot change under a DataLoader's workers, which each have their own place")
+        differences.append("seq_len cannot change when a DataLoader has workers")
     sizes = [saved.sizes.get(name, []) for name in steps.schedule.names]
     found = [[_recognised(steps, source, size, differences) for size in own] for source, own in enumerate(sizes)]
     refuse(differences)
@@ -106,21 +108,25 @@ def _compare_kind(steps: Steps, saved: State) -> None:
         refuse([f"it comes from a mixture {'without' if saved.recipes is None else 'with'} weights"])
     for name in sorted(saved.sizes.keys() - set(steps.schedule.names)):
         raise StateError(
-            f"the state has the source {name!r}, and this mixture has not. A source keeps its name for a whole "
-            "run; to stop using it, give it the weight 0."
+            f"the state has the source {name!r}, but this mixture does not. A source cannot be renamed or removed "
+            "during a run. To stop using it, give it the weight 0."
         )
     for source, name in enumerate(steps.schedule.names):
         if name in saved.sizes and (name in saved.masked) != (name in steps.masked):
             if name in saved.masked:
-                refuse([f"{_subject(steps, source)} had masks, and the data here has none or is opened with mask=None"])
+                subject = _subject(steps, source)
+                refuse([f"{subject} had loss masks, but the data here has none or is opened with mask=None"])
             raise state.misfit(
-                [f"{_subject(steps, source)} had no masks, and the data here has some, which release 0.1.0 ignored"],
+                [
+                    f"{_subject(steps, source)} had no loss masks, but the data here has some (release 0.1.0 ignored "
+                    "masks)"
+                ],
                 "To go on as before, open the data with mask=None. To apply the masks, start without the state.",
             )
     if saved.recipes is None:
         refuse(
             [
-                f"it lacks {name!r}, and only a mixture with weights takes new sources"
+                f"it lacks {name!r}, and only a mixture with weights can gain sources during a run"
                 for name in steps.names
                 if name not in saved.sizes
             ]
@@ -157,7 +163,7 @@ def _subject(steps: Steps, source: int) -> str:
 
 
 def _recognised(steps: Steps, source: int, size: Size, differences: list[str]) -> Source:
-    """Today's source, or that source as it was before an append."""
+    """Find the source that a state's `size` describes: today's, or today's as it was before an append."""
     today, held = steps.data.sources[source], [steps.samples.sources[e.number] for e in steps.schedule.editions[source]]
     for own in [today, *held]:
         if own.fingerprint == size.data:
@@ -175,12 +181,18 @@ def _recognised(steps: Steps, source: int, size: Size, differences: list[str]) -
 
 def _compare_samples(size: Size, edition: Edition, plan: str | None, subject: str) -> None:
     if size.plan != plan:
-        refuse([f"{subject} has the same tokens in other documents: the index, eos, bos or too_long has changed"])
+        refuse(
+            [
+                f"{subject} has the same tokens, but they are packed into other rows here, because the index of "
+                "documents, eos, bos or too_long has changed"
+            ]
+        )
     if size.samples != edition.windows:
         refuse(
             [
-                f"{subject} had {size.samples} samples and this loader makes {edition.windows}, because a sample with "
-                "targets takes one token more, or because order=2 with drop_last=False keeps the last, short row"
+                f"{subject} had {size.samples} samples and this loader makes {edition.windows}. Either only one of "
+                "the two outputs has targets, for which a sample takes one token more, or only one of the two "
+                "loaders has order=2 with drop_last=False, which keeps the last, short row"
             ]
         )
 
@@ -188,7 +200,7 @@ def _compare_samples(size: Size, edition: Edition, plan: str | None, subject: st
 def _reweighted(
     steps: Steps, saved: State, schedule: Schedule, order: int, same_weights: bool
 ) -> tuple[MixedSchedule, Cursor]:
-    """Today's weights hold from the first window that is not begun, and each source goes on from where it stood."""
+    """Apply today's weights from the first window that is not yet begun. Each source goes on where it stopped."""
     window = saved.max_seq_len or saved.seq_len
     recipe, recipes, before = steps.data.recipe(saved.first_seq_len, window), saved.recipes, saved.drawn_before
     if not recipes:  # only the counts tell whether today's weights held from the start
@@ -205,7 +217,7 @@ def _reweighted(
 
 
 def _grown(schedule: Schedule, cursor: Cursor, today: Sequence[Edition], spread: int) -> Schedule:
-    """A source that has grown ends the epoch in progress as it was."""
+    """Add an edition for each source that has grown. It takes effect with that source's next epoch."""
     editions, begun = list(schedule.editions), schedule.epochs_begun(cursor)
     total, rows = schedule.epochs.total(cursor), spread * schedule.global_batch
     for source, (own, new) in enumerate(zip(schedule.editions, today, strict=True)):

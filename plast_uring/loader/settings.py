@@ -32,7 +32,7 @@ class Ids(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    """Named as in `Loader`. Those that are None here are left to the data."""
+    """`Loader`'s arguments, under the same names. None means that the default depends on the data."""
 
     seq_len: int
     batch_size: int
@@ -106,7 +106,7 @@ class Settings:
         )
 
     def schedule(self, shuffle: str | bool, block_samples: int, *, repeat: bool) -> Schedule:
-        """The order, once the data has settled what is passed here."""
+        """The schedule for these settings. The arguments are the values that depend on the data or on a state."""
         return Schedule(
             batch_size=self.batch_size,
             rank=self.rank,
@@ -120,13 +120,13 @@ class Settings:
         )
 
     def packing_for(self, masks: Masks | None) -> str:
-        """Of a source with these masks."""
+        """The packing of a source that has these masks."""
         if self.packing != "auto":
             return self.packing
         return "best_fit" if masks and masks.keep_whole else "concat"
 
     def output_for(self, sources: Sequence[Ids]) -> Output:
-        """What batches of such tokens are made of."""
+        """Work out the batches' fields and types for these sources, and refuse what could not show their data."""
         stored_dtype = common_dtype(source.dtype for source in sources)
         dtype = self._dtype_for(sources, stored_dtype)
         eos = min((source.eos for source in sources if source.eos is not None), default=0)
@@ -150,23 +150,24 @@ class Settings:
         conversations = [source.name for source in sources if source.masks and source.masks.keep_whole]
         if conversations and output.hides_loss:
             raise ArgumentError(
-                f"{conversations[0]} has loss masks, which this output cannot show. Use output='pairs', ask for "
-                "'labels' or 'loss_mask', or open the data with mask=None to train on all tokens."
+                f"{conversations[0]} has loss masks, but this output has no field to mark masked tokens in. Use "
+                "output='pairs', ask for 'labels' or 'loss_mask', or open the data with mask=None to train on all "
+                "tokens."
             )
         if leaving_out and output.hides_loss:
             raise ArgumentError(
-                f"documents are left out of {leaving_out[0]}, and this output cannot mark the padding in their place. "
-                "Use output='pairs', or ask for 'labels' or 'loss_mask'."
+                f"documents are left out of {leaving_out[0]} and replaced by padding, but this output has no field to "
+                "mark the padding in. Use output='pairs', or ask for 'labels' or 'loss_mask'."
             )
-        if not (conversations or leaving_out) and (
-            output.hides_loss or not output.holds_ignore_index
-        ):  # advice.py warns of it
-            output = dataclasses.replace(output, masked=False)
+        if not (conversations or leaving_out) and (output.hides_loss or not output.holds_ignore_index):
+            output = dataclasses.replace(output, masked=False)  # advice.py warns of this
         if output.packed and self.max_seq_len is not None:
             raise ArgumentError("max_seq_len needs packing='concat', since packed rows cannot be joined or cut")
         output.check(self.batch_size)
         if output.has_offsets and self.target.sharded_rank is not None:
-            raise ArgumentError("cu_seqlens and max_seqlen cannot span the processes of a sharding. Use 'segment_ids'.")
+            raise ArgumentError(
+                "cu_seqlens and max_seqlen are not available with a sharding over several processes. Use 'segment_ids'."
+            )
         return output
 
     def _dtype_for(self, sources: Sequence[Ids], stored_dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -1,6 +1,17 @@
-"""A loader's place in its order, and how it got there, as plain JSON. docs/changing-a-run.md lists the keys.
+"""A loader's saved state: its place in the order, and how it got there, as plain JSON.
 
-The keys never change in a run, and values hold lists and no dicts: torch's distributed checkpoints need both.
+    epoch, position              where the next step begins, in rows of the current `seq_len` within that epoch
+    data, tokens, samples, plan  what identifies the dataset (see `Size`)
+    sources                      the same for a mixture: for each source also its name and the rows that it has given
+    earlier_sizes                the same for each source before an append, with the first epoch that had more
+    masked                       the sources whose loss masks have shaped their rows
+    weights                      each set of a mixture's weights, with the window from which it held
+    drawn_before_weights         what each source had given before the first of those sets
+    history                      a `Leg` for each change of batch size or length, and for each jump
+    history_is_whole             False if the run began under release 0.1.0, which counted no steps
+    the others                   the loader's arguments that decide the order
+
+The set of keys never changes during a run, and no value holds a dict. torch's distributed checkpoints need both.
 """
 
 import contextlib
@@ -80,7 +91,7 @@ def write(state: State) -> dict[str, Any]:
 
 
 def read(given: Any) -> State:
-    """Checks the form, and not whether it fits any data."""
+    """Parse a state, and check its form. resume.py checks whether it fits the data."""
     with damage():
         check_version(given, VERSION)
         if "text" in given:
@@ -165,7 +176,7 @@ def _check_sense(state: State) -> None:
     window = state.max_seq_len or state.seq_len
     legs = state.history.legs if state.history else [Leg(0, 0, 0, 1, 1, True)]
     if window % state.seq_len or window % state.first_seq_len:
-        raise ArgumentError("its lengths do not divide its max_seq_len")
+        raise ArgumentError("its seq_len or first_seq_len does not divide its max_seq_len")
     if not rise([leg.step for leg in legs]) or not all(leg.global_batch and leg.parts for leg in legs):
         raise ArgumentError("its history is out of order")
     if not all(

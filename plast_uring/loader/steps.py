@@ -23,7 +23,7 @@ START = Cursor(0, 0)
 
 @dataclass(frozen=True)
 class Steps:
-    """A new run has what `of` settles. resume.py gives it a past."""
+    """A run's data, settings and order. `of` builds them for a new run, and resume.py for one that has a state."""
 
     data: Sources
     settings: Settings  # as they were given
@@ -41,7 +41,7 @@ class Steps:
     def of(cls, data: Sources, settings: Settings) -> Self:
         sources, shuffle, seq_len = data.sources, settings.shuffle, settings.seq_len
         if shuffle in (False, "full") and (settings.block_samples or settings.lanes):
-            raise ArgumentError("block_samples and lanes belong to shuffle='block'. Pass that, or leave them out.")
+            raise ArgumentError("block_samples and lanes need shuffle='block'. Pass that, or leave them out.")
         if shuffle is True:
             shuffle = "full" if all(source.layout.is_quick_anywhere for source in sources) else "block"
         ids = [
@@ -68,24 +68,24 @@ class Steps:
 
     @property
     def names(self) -> list[str]:
-        """Of a mixture's sources. A lone dataset has none."""
+        """The names of a mixture's sources. Empty for a single dataset."""
         return self.data.names
 
     @property
     def packing(self) -> str:
-        """That of all sources, or "auto" if they differ."""
+        """The packing that all sources have, or "auto" if they differ."""
         one, *others = {self.settings.packing_for(source.layout.masks) for source in self.data.sources}
         return "auto" if others else one
 
     @property
     def masked(self) -> list[str]:
-        """The sources whose samples would be others under `mask=None`."""
+        """The sources whose samples would be different under `mask=None`."""
         named = zip(self.schedule.names, self.data.sources, strict=True)
         return sorted(name for name, source in named if source.layout.keeps_whole or source.layout.padding)
 
     @property
     def blend(self) -> Blend | None:
-        """A mixture with weights has one, and has no epochs of its own."""
+        """How the sources take turns, for a mixture with weights. Otherwise None."""
         return self.schedule.blend if isinstance(self.schedule, MixedSchedule) else None
 
     def position(self, cursor: Cursor) -> int:
@@ -93,13 +93,13 @@ class Steps:
         return self.schedule.epochs.total(cursor) * self.settings.seq_len // self.first_seq_len
 
     def at_position(self, samples: int) -> Cursor:
-        """The reverse. Inside a longer row, it is the start of the next."""
+        """The reverse of `position`. If `samples` falls inside a row, the cursor is at the start of the next row."""
         samples = arguments.integer("samples", samples, 0, arguments.MAX_INT // 2 // self.schedule.parts)
         if self.schedule.shuffle == "block" and not (self.settings.lanes or self.is_resumed):
             raise ArgumentError(
-                "under block shuffle the order depends on lanes, whose default follows the world size, so seek("
-                "samples=) could repeat or skip data. Pass lanes= to the loader (a run that left it out had its first "
-                "global batch size), or load a state first."
+                "under block shuffle the order depends on lanes, whose default changes with the world size, so "
+                "seek(samples=) could repeat or skip data. Load a state first, or pass lanes= to the loader. If the "
+                "run never passed lanes, use the global batch size that it began with."
             )
         return self.known(self.schedule.at(-(-samples * self.first_seq_len // self.settings.seq_len)))
 
@@ -113,17 +113,17 @@ class Steps:
         cursor = self.known(self.schedule.after(Cursor(epoch, 0), step))
         if cursor.position < self.reweighted_at:
             raise RangeError(
-                f"step {step} came before the loaded state, under other weights. seek(samples=) goes back there, and "
-                "`plast-uring inspect --state` shows any earlier step."
+                f"step {step} came before the loaded state, when the mixture had other weights. Use seek(samples=) to "
+                "go back there, or `plast-uring inspect --state` to look at that step."
             )
         return cursor
 
     def known(self, cursor: Cursor) -> Cursor:
-        """Refuses a place whose rows cannot be told."""
+        """Return the cursor, unless it lies so far back that the weights there were never recorded."""
         if cursor.position < self.schedule.known_from:
             raise RangeError(
-                "that place lies before a state of release 0.1.0, which did not record the other weights that held "
-                "there. Load an earlier state, with the weights that it had."
+                "cannot go back that far: the run was resumed with other weights from a state of release 0.1.0, "
+                "which did not record the earlier ones. Load an earlier state, with the weights that it had."
             )
         return cursor
 
@@ -180,11 +180,11 @@ class Steps:
             )
 
     def check_padding(self, cursor: Cursor) -> None:
-        """Refuse an output that could not mark the filler or the short rows to come."""
+        """Refuse an output that could not mark the padding rows or the short rows that lie ahead."""
         editions = [edition for own in self.schedule.editions for edition in own]
         if self.samples.has_short_rows or any(own.rows < own.windows * self.schedule.parts for own in editions):
             self.output.check_padding("with drop_last=False the last row of the data is short and padded")
-        if self.schedule.has_filler(cursor):
+        if self.schedule.has_padding_rows(cursor):
             self.output.check_padding()
 
 

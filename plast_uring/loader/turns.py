@@ -1,4 +1,4 @@
-"""A loader whose copies, in several processes, take the steps in turn."""
+"""For a DataLoader's workers: each has a copy of the loader, and the copies take the steps in turn."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -56,9 +56,9 @@ cdef uint64_t in_blocks(
 ) noexcept nogil:
     """Block shuffle. In each turn every lane is dealt one of the permuted blocks.
 
-    What is left after the last whole turn (some blocks, and the short one at the end of the data) is cut into one
-    piece per lane, so that all lanes end together. With 23 samples, blocks of 4 and 2 lanes, two turns take four of
-    the five whole blocks, and the other 7 samples make pieces of 4 and 3.
+    The blocks seldom divide evenly among the lanes. The samples of those left over, and of the short block at the end
+    of the data, are shared out equally, so that all lanes end together. With 23 samples, blocks of 4 and 2 lanes, each
+    lane gets two of the five whole blocks. Of the other 7 samples, one lane gets a piece of 4 and the other of 3.
     """
     cdef uint64_t blocks = count // block_samples
     cdef uint64_t turns = blocks // lanes

@@ -82,7 +82,7 @@ def windows(
     int64_t row_tokens,
     int64_t row_bytes,
 ):
-    """A span for each sample, and the tokens in each row. A filler row has no span, but keeps its place.
+    """A span for each sample, and the tokens in each row. A padding row has no span, but keeps its place.
 
     A row is short if it would pass its source's entry in `input_ends`, the end of the tokens that can be inputs.
     """

@@ -9,7 +9,10 @@ from .schedule import Schedule
 
 
 class Leg(NamedTuple):
-    """Steps that followed one another, from the run's `step` on. `position` counts rows of this leg's length."""
+    """A run of steps with no jump and no change of batch size or length. It begins with the run's step number `step`.
+
+    `position` counts rows of the `seq_len` that this leg had.
+    """
 
     step: int
     epoch: int

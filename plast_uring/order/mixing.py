@@ -1,12 +1,14 @@
 """The endless order of a mixture with weights.
 
-Each source is a stream of windows, epoch after epoch, and a deal says whose turn it is at each position. In order 1
-there is one deal, and a source's next window goes to whichever rank holds that position. Order 2 differs in two ways:
+Each source is an endless sequence of windows, epoch after epoch. A deal is a sequence of sources, in the proportions of
+the weights, which says whose window comes at each position. _mixing.pyx computes it.
 
-- Under block shuffle each lane has a deal of its own, and takes from a source only the windows of the same lane, so
-  that it keeps to its blocks. Lane l runs l places ahead in the one deal. So a turn of all lanes is a stretch of that
-  deal, and so is what one lane gets over time, and both are as close to the weights as the deal is.
-- Under the other shuffles the deal wanders at random (see _mixing.pyx), so that no rank is locked to a source.
+In order 1 there is one deal, and a source's next window goes to whichever rank holds that position. Order 2 differs:
+
+- Under block shuffle each lane follows the deal by itself. It takes from a source only the windows of that source's
+  same lane, so it keeps to its own blocks. Lane l starts l places into the deal. So one row from each lane is a run of
+  consecutive places in the deal, and so are the rows of one lane. Both are thus as close to the weights as the deal is.
+- Under the other shuffles the deal is varied at random, so that no rank meets the same sources at every step.
 """
 
 import bisect

@@ -1,4 +1,7 @@
-"""Dealing the pieces of a corpus into groups, each of which is packed by itself. Saved states depend on the deal."""
+"""Divides the pieces of a corpus into groups, and packs each group by itself. Saved states depend on the result.
+
+A piece is a document or, of a document that is longer than a row, one row's worth or the rest.
+"""
 
 import tempfile
 from collections.abc import Callable

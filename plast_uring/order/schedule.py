@@ -50,7 +50,7 @@ class Schedule:
 
     @cached_property
     def epochs(self) -> Epochs:
-        """Their sizes in rows."""
+        """The size of each epoch, in rows."""
         return Epochs((first, int(own[-1, 0]) * self.parts) for first, own in zip(*self._table, strict=True))
 
     @property
@@ -71,7 +71,7 @@ class Schedule:
 
     @property
     def known_from(self) -> int:
-        """The first position whose samples can be told."""
+        """The first position whose samples can be worked out. See `Steps.known`."""
         return 0
 
     def of_all_ranks(self, global_batch: int) -> Self:
@@ -89,7 +89,7 @@ class Schedule:
             left -= left % self.global_batch
         return -(-left // self.stride)
 
-    def has_filler(self, cursor: Cursor) -> bool:
+    def has_padding_rows(self, cursor: Cursor) -> bool:
         """Whether this epoch, or one of today's size, ends in a step that the samples do not fill."""
         left = (self.epochs.size(cursor.epoch) - cursor.position, self.epochs.size(MAX_INT))
         return not (self.drop_last or self.repeat) and any(rows % self.global_batch for rows in left)
@@ -127,7 +127,10 @@ class Schedule:
         return Cursor(self._steps.cursor(self._steps.total(Cursor(cursor.epoch + 1, 0))).epoch, 0)
 
     def recut(self, cursor: Cursor, parts: int) -> Cursor:
-        """The first place from which no token comes again, for a cursor of windows that were cut into other `parts`."""
+        """Convert a cursor after a change of `seq_len`. Before the change, each window was cut into `parts` rows.
+
+        The result is the first place in this schedule from which no token is repeated.
+        """
         if parts == self.parts:
             return cursor
         first, width, rows = self._open_windows(cursor, parts)
@@ -162,12 +165,12 @@ class Schedule:
 
     @cached_property
     def sources(self) -> NDArray[np.int64]:
-        """The source of each edition, by its number. The entry -1, that of filler, is -1."""
+        """The source of each edition, by its number. Padding rows have the edition -1, and so the source -1."""
         owners = {edition.number: source for source, own in enumerate(self.editions) for edition in own}
         return np.array([owners.get(number, -1) for number in range(max(owners) + 2)], np.int64)
 
     def draw(self, cursor: Cursor, steps: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The editions and the samples of this rank's rows, as [steps, batch_size]. A filler row has -1 in both."""
+        """The editions and the samples of this rank's rows, as [steps, batch_size]. Padding rows have -1 in both."""
         first_epochs, editions = self._table
         return _shuffle.draw(
             np.array(first_epochs, np.int64),
@@ -186,7 +189,7 @@ class Schedule:
         )
 
     def _open_windows(self, cursor: Cursor, parts: int) -> tuple[int, int, int]:
-        """Those that are walked side by side at a cursor: the first, how many, and the rows taken from them."""
+        """The windows in progress at a cursor: the first, how many there are, and the rows taken from them so far."""
         width = self.lanes if self.shuffle == "block" else 1
         first = cursor.position // (width * parts) * width
         return first, max(1, min(width, self._windows_in(cursor.epoch) - first)), cursor.position - first * parts

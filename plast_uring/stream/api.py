@@ -1,4 +1,4 @@
-"""`TextStream`."""
+"""`TextStream`, the public class. It finds the files and loads the tokenizer, and producer.py does the rest."""
 
 import os
 from collections.abc import Sequence
@@ -13,15 +13,30 @@ from ..files import remote
 
 
 class TextStream(OnTheFly):
-    """An endless stream of text for a `Loader`, tokenized as it is read. docs/streaming-text.md has the details.
+    """Text files that a `Loader` tokenizes as it reads them, so that you can train without pretokenizing.
+
+        text = TextStream("corpus/", tokenizer="openai-community/gpt2")
+        for inputs, targets in Loader(text, seq_len=2048, batch_size=32):  # never ends
+            ...
+
+    Each document gets the tokens that `pretokenize` would give it. The loader has no `len` or `seek`, and each of its
+    ranks has a state of its own. docs/streaming-text.md is the full guide.
 
     Args:
         source: A file, folder (searched recursively), glob or URL, or a list of them.
-        tokenizer, split, text_column, text_format, document_per, separator, encoding, eos, bos, special_tokens:
-            As for `pretokenize`.
-        on_error: "skip" leaves out bad rows, warns of them, and counts them in the loader's `stats`.
-        scan_options: A `pyarrow.dataset.ParquetFragmentScanOptions`, for Parquet files. It changes no batch.
-        config: A `Config` or the path of a TOML file, for the cache and for requests.
+        tokenizer: A name on the Hugging Face Hub, a `tokenizer.json` or its folder, a tokenizer object, or "bytes".
+        split: The split to read, such as "train", if the folder has several.
+        text_column: The field with the text. By default it is `text`, or else the only column of strings.
+        text_format, document_per, separator, encoding: How the files are parsed, as for `pretokenize`.
+        eos, bos: The token or id to put after and before each document. None adds none, and "auto" follows the
+            tokenizer.
+        special_tokens: What happens to text such as "<|endoftext|>" within a document. "text" encodes it as ordinary
+            text, and "parse" gives it the special token's id.
+        on_error: What happens at a row that cannot be read. "raise" stops. "skip" leaves the row out, warns once, and
+            counts it in the loader's `stats()`.
+        scan_options: A `pyarrow.dataset.ParquetFragmentScanOptions`, to tune how Parquet is read. The batches stay the
+            same.
+        config: Settings for the cache and for downloads: a `Config`, or the path of a TOML file.
         storage_options: For a URL: fsspec's options, such as credentials, or an fsspec filesystem.
     """
 
@@ -53,7 +68,7 @@ class TextStream(OnTheFly):
         if not isinstance(source, str | os.PathLike | list | tuple) and not remote.is_remote(source):
             raise ArgumentTypeError(
                 f"source must be a path or a list of paths, not {type(source).__name__}. An iterable cannot be "
-                "shared out or resumed: save it to files, or pretokenize it."
+                "divided among ranks or resumed: save it to files, or pretokenize it."
             )
         if scan_options is not None and type(scan_options).__name__ != "ParquetFragmentScanOptions":
             raise ArgumentTypeError(

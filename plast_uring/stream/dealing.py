@@ -1,9 +1,12 @@
-"""Which text belongs to a lane. Pure functions, on which saved states depend: a seed must keep its order for ever.
+"""Which text belongs to which lane. Saved states depend on these pure functions, so their results must never change.
 
-One rule serves three times: items are shuffled and laid end to end by size, and a stretch of that line is cut out.
-The parts of all files are cut into equal stretches for the lanes; a stretch that ends inside a part takes that fraction
-of its pieces; and one that ends inside a piece takes that fraction of its first window of documents.
-The later windows are dealt by `Turns`.
+The same rule is used at three levels: shuffle some items, lay them end to end by size, and cut out a stretch.
+
+1. The parts of all files are cut into equal stretches, one for each lane.
+2. A stretch that ends inside a part takes that fraction of the part's pieces.
+3. A stretch that ends inside a piece takes that fraction of the documents in the piece's first window.
+
+`Turns` deals out the documents of that piece's later windows.
 """
 
 import enum
@@ -34,7 +37,7 @@ class Purpose(enum.IntEnum):
 
 
 class Stretch(NamedTuple):
-    """Of the whole, from 0 to 1."""
+    """A range of some whole, in fractions from 0 to 1."""
 
     low: Fraction
     high: Fraction
@@ -48,14 +51,14 @@ WHOLE = Stretch(Fraction(0), Fraction(1))
 
 
 def key(seed: int | None, purpose: Purpose, *numbers: int) -> int | None:
-    """None stands for the stored order."""
+    """The key of one shuffle. A `seed` of None means the stored order, and gives None."""
     if seed is None:
         return None
     return xxhash.xxh3_64_intdigest(struct.pack(f"<{len(numbers) + 2}Q", seed, purpose, *numbers))
 
 
 def of_lane(lane: int, lanes: int, epoch: int) -> Stretch:
-    """The lanes move on by one in each epoch, so that none stays where there are more tokens to the byte."""
+    """A lane's stretch. Lanes move on by one in each epoch, so that none stays where a byte has the most tokens."""
     number = (lane + epoch) % lanes
     return Stretch(Fraction(number, lanes), Fraction(number + 1, lanes))
 
@@ -81,7 +84,10 @@ class Line:
             yield place, int(self._items[place]), Stretch(*ends)
 
     def beginning_in(self, stretch: Stretch) -> list[int]:
-        """For items that cannot be cut. The line is turned by chance, or the first stretch would get the most."""
+        """The items that begin in a stretch, for items that cannot be cut.
+
+        The line is rotated by a random amount first. Otherwise the first stretch would get the most.
+        """
         starts = (self._starts[:-1] + self._key % max(1, self._length)) % max(1, self._length)
         low, high = (math.ceil(end * self._length) for end in stretch)
         items: list[int] = self._items[(low <= starts) & (starts < high)].tolist()
@@ -93,11 +99,12 @@ class Line:
 
 
 class Turns:
-    """Deals the documents of a long piece so that any stretch keeps getting its due, however their sizes vary.
+    """Deals the documents of a long piece to the lanes that share it, so that each keeps getting its share of the text.
 
-    If each window were cut by itself, the errors would add up, and the lanes that share a compressed file would drift
-    so far apart that each had to decode it. Instead, the documents of about one size go round a circle by the golden
-    angle, which puts the right number of them into any arc, give or take a few, and for ever.
+    If each window were cut by itself, the rounding errors would add up. Lanes that share a compressed file would then
+    drift so far apart that each had to decode it. Instead, documents are grouped by size, and those of one group are
+    placed around a circle, each a golden angle from the last. A stretch is an arc of the circle. However many documents
+    come, every arc has its share of them, give or take a few.
     """
 
     def __init__(self) -> None:

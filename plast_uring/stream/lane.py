@@ -1,4 +1,4 @@
-"""A lane: its text as it is read ahead, its tokens as they wait for their rows, and the place that it has reached."""
+"""One lane: the text that it has read ahead, the tokens that wait for a row, and the place that it has reached."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -106,7 +106,7 @@ class Lane:
         if mark := self._unchecked:
             if not len(lengths) or mark.used > lengths[0] or run.mark(mark.used) != mark:
                 raise StateError(
-                    f"the state does not fit this loader: the document at which it stands in "
+                    "the state does not fit this loader: the document that was being read in "
                     f"{self.portion.path or 'the corpus'} now gives other tokens, so the text or the tokenizer has "
                     "changed. Restore them, or start without the state."
                 )

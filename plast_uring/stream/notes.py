@@ -1,4 +1,4 @@
-"""What the threads that read have noticed, for the loader to tell."""
+"""Collects what the background threads notice, such as bad rows, so that the caller's thread can warn of it."""
 
 import warnings
 from collections.abc import Sequence
@@ -32,11 +32,11 @@ class Notes:
             self._found.update({"spelled": printable(message)} if message else {})
 
     def lanes_had(self, finished: Sequence[int], unfinished: Sequence[int]) -> None:
-        """The tokens in the stretches that lanes have finished, and in those that they are in.
+        """Note a warning if lanes get uneven shares, given the tokens in finished and unfinished stretches.
 
-        All lanes go at one pace, so in an epoch's worth of tokens a lane repeats as much as its stretch is short of
-        the mean, and the long ones miss as much. An unfinished stretch counts once it is longer than the finished
-        ones, and is expected to lead by as much again, so that the warning comes within that epoch.
+        All lanes use tokens at the same pace. So in one epoch's worth of tokens, a lane with a short stretch repeats
+        as many as it has below the mean, and the lanes with long stretches miss as many. An unfinished stretch counts
+        once it is longer than the finished ones. We assume that its lead will double, so that the warning comes early.
         """
         if not finished:
             return
@@ -46,10 +46,11 @@ class Notes:
         if (repeated := sum(max(0, mean - tokens) for tokens in finished)) > _UNEVEN * sum(known):
             self._found.setdefault(
                 "uneven",
-                f"the lanes of this TextStream get uneven shares of an epoch ({min(finished):,} against "
-                f"{max([*finished, *unfinished]):,} tokens), so one corpus's worth of tokens repeats about "
-                f"{repeated / sum(known):.0%} of the text, and misses as much. The corpus has few documents for each "
-                "lane, or its files' sizes say little about their text. Pass fewer lanes, or pretokenize it.",
+                "the lanes of this TextStream, which each read a part of the corpus, get uneven shares of an epoch "
+                f"({min(finished):,} against {max([*finished, *unfinished]):,} tokens). So one epoch's worth of "
+                f"training repeats about {repeated / sum(known):.0%} of the text, and misses as much. Either each "
+                "lane has few documents, or the files hold very different amounts of text per byte. Pass fewer lanes "
+                "to the Loader, or pretokenize the text.",
             )
 
     def warn(self) -> None:

@@ -25,7 +25,9 @@ class TextProducer(Producer[Progress]):
         self._schedule = settings.schedule(settings.shuffle and "block", 1, repeat=True)
         lanes, world_size = arguments.integer("lanes", self._schedule.lanes, 1, state.MAX_LANES), settings.world_size
         if lanes % world_size:
-            raise ArgumentError(f"{world_size} ranks cannot share {lanes} lanes. Pass a multiple of the world size.")
+            raise ArgumentError(
+                f"{world_size} ranks cannot share {lanes} lanes equally. Set lanes to a multiple of the world size."
+            )
         output = settings.output_for([Ids(name, tokenizer.dtype(), tokenizer.highest_id, tokenizer.eos)])
         start = Progress.at(0, dict.fromkeys(dealing.lanes_of(settings.rank, world_size, lanes, settings.batch_size)))
         super().__init__(settings, output, start, settings.config.ring_size, 1)
@@ -98,7 +100,9 @@ def _check(settings: Settings) -> None:
     if settings.config.verify is True:
         raise ArgumentError("verify is True, but text has no checksums. Pretokenize it, or set verify to 'auto'.")
     if settings.packing_for(None) != "concat":
-        raise ArgumentError(f"a TextStream has only packing='concat'. For {settings.packing!r}, pretokenize the text.")
+        raise ArgumentError(
+            f"a TextStream supports only packing='concat'. For {settings.packing!r}, pretokenize the text."
+        )
     if settings.shuffle == "full":
         raise ArgumentError(
             "a TextStream takes shuffle=True, 'block' or False, not 'full'. For a full shuffle, pretokenize the text."
@@ -106,11 +110,13 @@ def _check(settings: Settings) -> None:
     if settings.block_samples is not None:
         raise ArgumentError("a TextStream shuffles documents, not blocks of samples. Leave block_samples out.")
     if settings.storage_options is not None:
-        raise ArgumentError("the TextStream has already found its files. Pass storage_options to it instead.")
+        raise ArgumentError(
+            "storage_options belongs to the TextStream, which opens the files. Pass it there, and not to the Loader."
+        )
 
 
 def _refuse_to_jump(name: str) -> NoReturn:
     raise ArgumentTypeError(
-        f"a TextStream has no {name}: a step is known only once the text before it is tokenized. Go on from a "
-        "state_dict, or pretokenize the text."
+        f"a TextStream has no {name}, because it cannot find a step without tokenizing all the text before it. Resume "
+        "from a state_dict, or pretokenize the text."
     )

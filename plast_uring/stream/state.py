@@ -1,4 +1,4 @@
-"""The place of a rank's lanes, as plain JSON."""
+"""The saved state of a `TextStream`: where each of one rank's lanes stands, as plain JSON."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -45,7 +45,10 @@ def save(files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int, p
 
 
 def tokenizer_for(given: Any, tokenizer: Tokenizer) -> Tokenizer:
-    """A stream that began without what the files beside its `tokenizer.json` declare goes on so."""
+    """The tokenizer with which a state goes on.
+
+    Release 0.1.0 ignored what the files beside a `tokenizer.json` declare. A stream that began so keeps ignoring them.
+    """
     first = given[0] if isinstance(given, list | tuple) and given else given
     if not isinstance(first, Mapping) or first.get("declarations"):
         return tokenizer
@@ -64,19 +67,20 @@ def load(given: Any, files: Files, tokenizer: Tokenizer, schedule: Schedule, seq
             position = arguments.integer("position", state["position"])
             if (lanes, position) != (states[0]["lanes"], states[0]["position"]):
                 raise StateError(
-                    f"the states stand at positions {states[0]['position']} and {position}, with {states[0]['lanes']} "
-                    f"and {lanes} lanes. Pass states that the ranks of one run saved after the same step."
+                    f"the states do not belong together: they are at positions {states[0]['position']} and "
+                    f"{position}, with {states[0]['lanes']} and {lanes} lanes. Pass states that the ranks of one run "
+                    "saved after the same step."
                 )
             if not isinstance(state["marks"], list | tuple):
                 raise ArgumentError("its marks have the wrong form")
             for entry in state["marks"]:
                 lane, mark = _mark(entry, lanes, position)
                 if marks.setdefault(lane, mark) != mark:
-                    raise ArgumentError(f"lane {lane} stands at two places")
+                    raise ArgumentError(f"lane {lane} is recorded at two different places")
     if lanes % schedule.world_size:
         raise StateError(
-            f"the state has {lanes} lanes, which {schedule.world_size} ranks cannot share. Resume on a number of ranks "
-            f"that divides {lanes}, or start without the state."
+            f"the state has {lanes} lanes, which {schedule.world_size} ranks cannot share equally. Resume on a number "
+            f"of ranks that divides {lanes}, or start without the state."
         )
     own = dealing.lanes_of(schedule.rank, schedule.world_size, lanes, schedule.batch_size)
     if missing := [lane for lane in own if lane not in marks]:

@@ -105,7 +105,10 @@ def test_mistakes_are_refused(tmp_path):
     ):
         with raises(error, words):
             data.without(given_)
-    for options, words in (({"output": "tokens"}, "cannot mark"), ({"dtype": "uint16"}, "cannot hold")):
+    for options, words in (
+        ({"output": "tokens"}, "no field to mark the padding"),
+        ({"dtype": "uint16"}, "cannot hold"),
+    ):
         with raises(ValueError, words):
             pu.Loader(data.without([0]), seq_len=4, batch_size=1, **options)
     with raises(pu.PlastError, "does not record", "Convert"):

@@ -73,7 +73,7 @@ def test_bare_shards_grow_in_stored_order(tmp_path, options):
 
 def test_a_split_that_has_moved_is_refused(appended):
     state = id_loader(appended[0].split(9, 1)[0]).state_dict()
-    with raises(ValueError, "has moved", "seed=0"):
+    with raises(ValueError, "now selects other documents", "seed=0"):
         resumed(appended[1].split(9, 1)[0], state)
 
 
@@ -201,7 +201,7 @@ def test_the_short_row_of_a_part_ends_with_it(tmp_path, options):
     options = options | {"shuffle": False, "drop_last": False, "order": 2}
     labels = np.ravel([batch["labels"] for batch in id_loader(part, output=["labels"], **options)])
     assert labels.tolist() == [*range(1, 78), -100, -100, -100]
-    with raises(ValueError, "short", "cannot mark"):
+    with raises(ValueError, "short", "no field to mark the padding"):
         id_loader(part, output="tokens", **options)
 
 

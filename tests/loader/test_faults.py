@@ -422,6 +422,6 @@ def test_close_wakes_a_thread_that_waits(counting, stalled_disk):
         waiting = pool.submit(take, loader, 1)
         stalled_disk.awaited.wait()
         pool.submit(loader.close)
-        with raises(ValueError, "closed while a batch was awaited"):
+        with raises(ValueError, "closed while this thread waited for a batch"):
             waiting.result()
         stalled_disk.released.set()

@@ -121,7 +121,7 @@ def test_101_samples_on_4_ranks_are_each_evaluated_once(tmp_path):
     assert sorted(joined["targets"].ravel()) == [-100] * 270 + list(range(1, 1011))
 
 
-def test_filler_inputs_are_the_eos(tmp_path):
+def test_padding_inputs_are_the_eos(tmp_path):
     dataset = pretokenize(write_jsonl(tmp_path / "a.jsonl", ["abcd"]), tmp_path / "out")
     ((inputs, targets),) = id_loader(dataset, seq_len=4, batch_size=2, output="pairs", drop_last=False)
     assert inputs.tolist() == [[97, 98, 99, 100], [256] * 4]
@@ -283,7 +283,7 @@ class TestEpochs:
         ({"output": "pair"}, ValueError, "'pairs'"),
         ({"output": ["input"]}, ValueError, "'inputs'"),
         ({"output": []}, ValueError, "empty"),
-        ({"output": "tokens", "drop_last": False, "batch_size": 7}, ValueError, "filler"),
+        ({"output": "tokens", "drop_last": False, "batch_size": 7}, ValueError, "padding rows"),
         ({"output": "pairs", "drop_last": False, "batch_size": 7, "dtype": "stored"}, ValueError, "-100"),
         ({"dtype": "float32"}, ValueError, "dtype"),
         ({"pad_id": -1}, ValueError, "pad_id"),

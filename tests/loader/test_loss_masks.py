@@ -124,7 +124,7 @@ def test_a_state_from_before_masks_were_read_needs_mask_none(tmp_path, name):
     with pu.Loader(pu.open_dataset(folder, mask=None), **SMALL) as loader:
         loader.load_state_dict(state)
         np.testing.assert_equal(take(loader, 1), following)
-        with raises(ValueError, "had masks"):
+        with raises(ValueError, "had loss masks"):
             loader.load_state_dict(pu.Loader(folder, **SMALL).state_dict())
 
 

@@ -297,18 +297,18 @@ def test_the_limit_on_mapped_indexes_counts_all_loaders(tmp_path, monkeypatch):
 def test_a_state_from_other_documents_is_refused(tmp_path):
     write_bare(tmp_path, np.arange(100, dtype="u2") % 7)
     one, other = (load(pu.open_dataset(tmp_path, dtype="u2", eos=eos), packing="pad") for eos in (5, 6))
-    with raises(ValueError, "other documents"):
+    with raises(ValueError, "packed into other rows"):
         other.load_state_dict(one.state_dict())
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"packing": "best_fit", "output": "tokens"}, "cannot mark"),
+        ({"packing": "best_fit", "output": "tokens"}, "no field to mark the padding"),
         ({"packing": "pad", "dtype": "stored"}, "-100"),
         ({"mask_boundaries": True, "dtype": "stored"}, "-100"),
         ({"output": "transformers", "dtype": "uint32"}, "-100"),
-        ({"output": ["position_ids"], "dtype": "uint16", "seq_len": 70_000}, "cannot count"),
+        ({"output": ["position_ids"], "dtype": "uint16", "seq_len": 70_000}, "too small for position_ids"),
         ({"output": ["cu_seqlens"], "batch_size": 4, "max_segments": 3}, "whole batch"),
         ({"mask_boundaries": "yes"}, "True or False"),
     ],

@@ -128,10 +128,10 @@ def test_an_output_with_another_number_of_samples_is_refused(tmp_path):
         id_loader(dataset, output="pairs").load_state_dict(id_loader(dataset, output="tokens").state_dict())
 
 
-def test_a_state_that_would_bring_unmarked_filler_is_refused(counting):
+def test_a_state_that_would_bring_unmarked_padding_is_refused(counting):
     before = id_loader(counting, batch_size=3)
     take(before, 1)
-    with raises(ValueError, "filler"):
+    with raises(ValueError, "padding rows"):
         id_loader(counting, output="tokens", drop_last=False).load_state_dict(before.state_dict())
 
 

@@ -67,7 +67,7 @@ def test_every_rank_sees_every_source(counting, shuffle, weights, batch_size, wo
 def test_order_1_says_once_that_it_locks_ranks_to_sources(counting, weights, batch_size, world_size):
     options = {"batch_size": batch_size, "world_size": world_size, "rank": 1}
     loader = mix(counting, weights, order=None, **options)
-    with pytest.warns(RuntimeWarning, match="lock ranks to sources.*order=2"):
+    with pytest.warns(RuntimeWarning, match="spread unevenly over the ranks.*order=2"):
         take(loader, 1)
     take(loader, 1)
     take(mix(counting, weights, order=1, **options | {"batch_size": 20}), 1)

@@ -537,7 +537,7 @@ def test_what_a_stream_cannot_do_is_refused(corpus, trained):
         (TypeError, "scan_options", lambda: stream(corpus[0], scan_options={})),
         (ValueError, "only packing='concat'", lambda: loader(source, packing="best_fit")),
         (ValueError, "full shuffle", lambda: loader(source, shuffle="full")),
-        (ValueError, "storage_options to it", lambda: loader(source, storage_options={})),
+        (ValueError, "storage_options belongs to the TextStream", lambda: loader(source, storage_options={})),
         (ValueError, "block_samples", lambda: loader(source, block_samples=4)),
         (ValueError, "3 ranks cannot share 4 lanes", lambda: loader(source, lanes=4, rank=0, world_size=3)),
         (ValueError, "cannot hold", lambda: loader(source, dtype="uint8")),

@@ -80,7 +80,7 @@ def rows_of(documents, seq_len, packing, with_targets, short_row=False):
 
 
 def batch_of(rows, seq_len, *, packed, mask, pad_id, max_segments=None, ignore_index=-100, loss_of=None):
-    """All fields but the ids. None stands for a filler row. `loss_of` names the field that `LOSS_FIELDS` follow."""
+    """All fields but the ids. None stands for a padding row. `loss_of` names the field that `LOSS_FIELDS` follow."""
     fields, lengths = {name: [] for name in ALL_FIELDS[:6]}, []
     for row, is_packed in zip(rows, np.broadcast_to(packed, len(rows)), strict=True):
         pieces, following, runs_on = row or ([], None, False)
@@ -192,7 +192,7 @@ def _dealt(weights):
 
 
 class Order:
-    """The global order of one dataset. A row is (source, sample), and a filler row has -1 for both."""
+    """The global order of one dataset. A row is (source, sample), and a padding row has -1 for both."""
 
     def __init__(self, count, *, repeat, drop_last, **order):
         self._count, self._repeat, self._drop_last, self._order = count, repeat, drop_last, order
@@ -264,7 +264,7 @@ Window = collections.namedtuple("Window", "name epoch data number")  # `data` is
 class Run:
     """A run that changes, played one row after another with lists of all that is left. It never seeks.
 
-    A row is a `Window` and the number of a sample in it, or None for filler.
+    A row is a `Window` and the number of a sample in it, or None for padding.
     """
 
     def __init__(self, *, order, repeat, drop_last, **shuffle):
