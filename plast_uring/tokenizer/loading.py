@@ -49,7 +49,7 @@ def load(
     files = source if isinstance(source, TokenizerFiles) else find(source)
     tokenizer = Tokenizer(files.definition, special_tokens=special_tokens)
     try:
-        vocabulary = tokenizer.encoder().vocabulary()
+        vocabulary = tokenizer.vocabulary()
         highest_id = max(vocabulary.values())
     except Exception as error:  # the older API raises plain Exception
         raise DataError(
@@ -135,7 +135,7 @@ def warn_of_end_of_turn(tokenizer: Tokenizer) -> None:
     """For plain text whose EOS was left to "auto"."""
     if tokenizer.eos is None or not _END_OF_TURN.fullmatch(token := tokenizer.decode([tokenizer.eos])):
         return
-    vocabulary = tokenizer.encoder().vocabulary()
+    vocabulary = tokenizer.vocabulary()
     better = next((f", such as eos={name!r}" for name in _ENDS_OF_TEXT if name in vocabulary), "")
     warnings.warn(
         f"each document will end with {token!r}, with which this instruct model ends a turn of a chat. Pass the token "

@@ -32,6 +32,7 @@ class _Loaded:
     reference: Encoder | None = None
     fast: tuple[FastEncoder, Sampler] | None = None
     judge: Judge | None = None
+    vocabulary: dict[str, int] | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -66,6 +67,12 @@ class Tokenizer:
             if self.samples is not None:
                 self.samples += awkward_samples(loaded.reference.encode, AWKWARD, is_fast=False)
         return loaded.reference
+
+    def vocabulary(self) -> dict[str, int]:
+        """Do not change it: it is kept, because the library takes a while to list it."""
+        if self._loaded.vocabulary is None:
+            self._loaded.vocabulary = self.encoder().vocabulary()
+        return self._loaded.vocabulary
 
     def _fast(self) -> tuple[FastEncoder, Sampler]:
         if self._loaded.fast is None:
@@ -160,17 +167,17 @@ class Tokenizer:
 
     def spelling(self, token: int) -> str:
         """As the vocabulary has it, where `decode` may change it."""
-        return next((spelling for spelling, i in self.encoder().vocabulary().items() if i == token), "")
+        return next((spelling for spelling, i in self.vocabulary().items() if i == token), "")
 
     @functools.cached_property
     def marker_ids(self) -> frozenset[int]:
         """Those of the added tokens, special or not."""
         if self.definition is None:
             return self._ids - frozenset(range(256))
-        vocabulary = self.encoder().vocabulary()
+        vocabulary = self.vocabulary()
         added = (token["content"] for token in json.loads(self.definition).get("added_tokens") or ())
         return frozenset(vocabulary[content] for content in added if content in vocabulary)
 
     @functools.cached_property
     def _ids(self) -> frozenset[int]:
-        return frozenset(self.encoder().vocabulary().values())
+        return frozenset(self.vocabulary().values())
