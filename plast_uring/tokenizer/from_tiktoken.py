@@ -28,12 +28,18 @@ def definition(encoding: Any) -> bytes:
         pattern = families.LLAMA_3
     # To tokenizers, `{1,3}+` is a repeated repeat, and `$` the end of any line.
     pattern = pattern.replace("{1,3}+|", "{1,3}|").replace(r"\s++$", r"\s++\z")
-    content = orjson.dumps(byte_level.from_ranks(ranks, pattern, encoding._special_tokens))
+    parsed = byte_level.from_ranks(ranks, pattern, encoding._special_tokens)
+    # Special and unused ids stand in the vocabulary too. If the pattern leaves the name of one in a single piece,
+    # tokenizers gives that text its id, and tiktoken does not.
+    ordinary = set(ranks.values())
+    names = [name for name, number in parsed["model"]["vocab"].items() if number not in ordinary]
+    texts = [*AWKWARD, *names, *(f"a\n{name}\n1" for name in names)]
+    content = orjson.dumps(parsed)
     try:
-        ours = make_encoder(content).encode(list(AWKWARD), Form())[0].tolist()
+        ours = make_encoder(content).encode(texts, Form())[0].tolist()
     except Exception:  # the older API raises plain Exception
         ours = None
-    if ours != [token for text in AWKWARD for token in encoding.encode_ordinary(text)]:
+    if ours != [token for text in texts for token in encoding.encode_ordinary(text)]:
         raise ArgumentError(
             f"tokenizers does not split text as the tiktoken encoding {encoding.name!r} does, so the ids would differ. "
             "Encode the texts yourself, and pass the rows of ids to pretokenize with tokenizer=None."

@@ -157,9 +157,18 @@ def test_a_tiktoken_encoding_gives_its_own_ids(tmp_path, pattern):
     assert len(summary["libraries"]) == 1 + (pattern != r"[a-z]+|[^a-z]")
 
 
-def test_a_tiktoken_encoding_that_would_get_other_ids_is_refused():
+@pytest.mark.parametrize(
+    ("pattern", "special"),
+    [
+        ("[a-z]+", {}),
+        (r"\S+|\s+", {"<|bos|>": 256}),  # text that spells it would get its id
+        (from_tiktoken._R50K, {"BEGIN": 256}),
+        (r"\S+|\s+", {"two words": 257}),  # and here, text that spells our name for the unused id 256
+    ],
+)
+def test_a_tiktoken_encoding_that_would_get_other_ids_is_refused(pattern, special):
     ranks = {bytes([byte]): byte for byte in range(256)}
-    encoding = tiktoken.Encoding("odd", pat_str="[a-z]+", mergeable_ranks=ranks, special_tokens={})
+    encoding = tiktoken.Encoding("odd", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
     with raises(ValueError, "'odd'", "tokenizer=None"):
         loading.find(encoding)
 
