@@ -118,7 +118,7 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
         return dataset is self or getattr(dataset, "dataset", None) is self  # it wraps one to split its batches
 
     def _turn(self, worker: Any) -> list[Any]:
-        """All that decides which steps are a worker's, beside its loader's state."""
+        """The settings that decide which steps this worker takes, apart from those in its loader's state."""
         steps = self._loader.steps
         return [worker.id, worker.num_workers, steps.schedule.global_batch, steps.blend and steps.blend.digest]
 
@@ -161,14 +161,14 @@ class TokenDataset(IterableDataset):  # type: ignore[misc]
         return loop
 
     def _next_epoch(self, board: dict[str, Any]) -> None:
-        """Go on after a loop of workers, with the loader at its start."""
+        """Move to the epoch after a loop with workers. The loader must stand where that loop began."""
         epoch = self._loader.epoch
         self._ran_to_the_end(board, f"the rest of epoch {epoch} is skipped, unless set_epoch says where to start")
         self._loader.finish_epoch()
         self._loader.set_epoch(epoch + 1)
 
     def _ran_to_the_end(self, board: dict[str, Any], consequence: str) -> bool:
-        """Whether the last loop of workers finished its epoch. If not, nobody knows where it stopped, so warn."""
+        """Whether the last loop with workers finished its epoch. If not, its last step is unknown, so warn."""
         if self._loader.steps.schedule.repeat:
             raise ArgumentError(_ENDLESS)
         if len(board["finished"]) >= board["loop"][0]:

@@ -15,7 +15,7 @@ _FETCHES_PER_LANE = 5
 
 
 def default_block_tokens(source: Source) -> int:
-    """For a block shuffle. It must not matter where the dataset lies."""
+    """The default size of a shuffle block. It decides the order, so it must not depend on where the data is stored."""
     return max(_MIN_BLOCK_TOKENS, min(source.num_tokens // _MIN_BLOCKS, _MAX_BLOCK_TOKENS), source.layout.block_tokens)
 
 

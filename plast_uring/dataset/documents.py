@@ -31,14 +31,14 @@ def separator(source: Source) -> int:
 
 
 def ends_within(source: Source, start: int, stop: int) -> NDArray[np.int64]:
-    """Without an index: the ends of documents whose last token lies in this range."""
+    """Search a range of tokens for the separator, and return the ends of the documents whose last token lies in it."""
     begins, marker = divmod(separator(source), BEGINS)
     tokens = source.read_stored(min(start + begins, source.num_tokens), min(stop + begins, source.num_tokens))
     return np.flatnonzero(tokens == marker) + (start + 1)
 
 
 def boundaries(shard: Shard) -> Boundaries:
-    """With arrays whose addresses compiled code can use."""
+    """A shard's document boundaries, as contiguous arrays whose addresses compiled code can use."""
     assert shard.documents is not None
     table = shard.documents.boundaries()
     lengths = None if table.lengths is None else np.ascontiguousarray(table.lengths, np.int32)
@@ -53,7 +53,7 @@ def damaged(table: Boundaries) -> DataError:
 
 
 def identity(source: Source) -> str:
-    """Changes with the documents, and reads none of the index. It may also change when they do not."""
+    """A key for caching that changes whenever the documents do, and sometimes when they do not. It reads no index."""
     shards = source.layout.shards
     columns = np.stack([shards.files.table[:, 2], shards.documents, shards.index_times])
     remote = [shard.status.st_ctime_ns for shard in shards.unusual.values() if shard.is_remote]
@@ -95,7 +95,7 @@ def lengths(source: Source) -> Iterator[NDArray[np.int64]]:
 
 
 def lengths_in(shard: Shard) -> Iterator[NDArray[np.int64]]:
-    """Likewise for one shard that has an index, all of which is checked first."""
+    """Like `lengths`, for one shard that has an index. The whole index is checked first."""
     assert shard.documents is not None
     for _ in _ends_in(shard):
         pass

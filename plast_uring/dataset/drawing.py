@@ -72,7 +72,7 @@ class _Items:
         self.count = source.num_tokens if source.num_documents is None else source.num_documents
 
     def start(self, item: int) -> int:
-        """Its first token."""
+        """The number of an item's first token."""
         source = self._source
         if item in (0, self.count):
             return item and source.num_tokens
@@ -108,7 +108,10 @@ class _Circle:
         self._start, self._end = self._starts(np.array([0, self._count])).tolist()
 
     def count_for(self, tokens: Fraction) -> int:
-        """How many items have about so many tokens. One that has too many is drawn by chance, which leaves no bias."""
+        """How many items to draw to get about this many tokens.
+
+        The item that would pass the target is drawn by chance, so that the result is right on average.
+        """
         low, high, low_tokens, high_tokens = 0, self._count, 0, self._end - self._start
         if tokens <= 0 or tokens >= high_tokens:
             return 0 if tokens <= 0 else high
@@ -143,7 +146,7 @@ class _Circle:
         return np.asarray(count // self._arcs + (self._turns < count % self._arcs), np.int64)
 
     def _tokens_before(self, places: Numbers) -> int:
-        """Summed over places, which may lie on the second time round."""
+        """The tokens before each of these places, summed. A place may lie on the second lap of the circle."""
         laps, within = np.divmod(places, self._count)
         return int(sum(self._starts(within).tolist()) + int(laps.sum()) * (self._end - self._start))
 

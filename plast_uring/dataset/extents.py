@@ -1,4 +1,4 @@
-"""Where each token of a stream lies: in which shard, run and block. It also reads them, for those with no engine."""
+"""Where each token lies: in which shard, run and block. It also reads tokens, for callers that have no engine."""
 
 import itertools
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ class ExtentMap:
         return ExtentMap, self._arguments
 
     def files(self) -> Files:
-        """For an engine. A shard that is read through blocks has the size 0."""
+        """The files as an engine takes them. A shard that is read through blocks has the size 0."""
         files = self.shards.files
         known = files.table[:, [0, 2, 3]]
         known[[number for number, shard in self.shards.unusual.items() if shard.blocks or shard.is_remote], 0] = 0
@@ -134,7 +134,7 @@ class ExtentMap:
         list(parallel.in_order(read_file, by_file, remote=True) if remote else map(read_file, by_file))
 
     def _read_again(self, file: int, offset: int, out: NDArray[np.uint8]) -> None:
-        """For an engine that has met a mismatch."""
+        """Read bytes again after an engine has found that they fail their checksum. Raises if they are still wrong."""
         if self.blocks is not None and file >= len(self.shards):
             self.blocks.copy(file - len(self.shards), np.array([[file, offset, len(out), 0]]), out)
         else:

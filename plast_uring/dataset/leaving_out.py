@@ -15,7 +15,7 @@ _ENTRIES_PER_LOOKUP = 1000  # a scan of an index gets through about so many in t
 
 
 def without(source: Source, given: Any) -> Source:
-    """For a source with an index."""
+    """The source with these documents marked as left out. It must have an index."""
     numbers = source.documents.outer_of(_checked(source, given))
     in_shards = np.split(numbers, numbers.searchsorted(source.shard_documents[1:-1]))
 
@@ -30,7 +30,7 @@ def without(source: Source, given: Any) -> Source:
 
 
 def _checked(source: Source, given: Any) -> Numbers:
-    """Sorted, and each once."""
+    """Check the documents' numbers, and return them sorted and without repeats."""
     is_array = hasattr(given, "__array__") or not isinstance(given, Iterable)
     numbers = np.asarray(given if is_array else list(given))
     if numbers.ndim != 1 or (len(numbers) and numbers.dtype.kind not in "iu") or isinstance(given, bytes):

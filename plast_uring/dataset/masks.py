@@ -21,12 +21,12 @@ class MaskReads(NamedTuple):
     moves: NDArray[np.int64]
 
     def gather(self, buffer: NDArray[np.uint8], bits: NDArray[np.uint8]) -> None:
-        """`bits` is whole 64-bit words. Those that stand for no token become 0."""
+        """Copy the masks from `buffer` into `bits`, which is whole 64-bit words. Bits with no token become 0."""
         gather_bits(buffer[: self.size], self.moves, bits.reshape(-1).view(np.uint64))
 
 
 class MaskMap:
-    """For the shards of one or more datasets, joined as in an `ExtentMap`. A shard without a mask is all trained on."""
+    """Finds the masks of shards that are joined as in an `ExtentMap`. In a shard without a mask, every token counts."""
 
     def __init__(self, layouts: Sequence[Layout], first_byte: int = 0) -> None:
         """`first_byte` is where the masks begin, in a stream that has others' tokens before them."""
@@ -55,7 +55,7 @@ class MaskMap:
         return MaskReads(*plan_moves(pieces, self._first_bytes, self._strides, first_place))
 
     def read(self, start: int, stop: int) -> NDArray[np.bool_]:
-        """For those with no engine."""
+        """Read the mask of a range of tokens directly, for callers that have no engine."""
         reads = self.reads(np.array([[start, stop - start, 0]], np.int64))
         buffer, bits = np.empty(reads.size, np.uint8), np.empty(-(-(stop - start) // 64) * 8, np.uint8)
         if reads.size:  # the masks of neighbouring shards are neighbours too

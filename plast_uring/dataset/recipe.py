@@ -36,7 +36,7 @@ class Recipe:
     later_phases: list[tuple[int, list[float]]]
 
     def phases(self, sizes: list[int]) -> Phases:
-        """For sources of so many tokens."""
+        """The weights of each phase, with `max_epochs` applied. `sizes` has the tokens of each source."""
         first = [entry.weight for entry in self.sources.values() if entry.weight is not None]
         first = first or [_rounded((size / max(sizes)) ** (1 / self.temperature)) for size in sizes]
         phases = list(({0: first} | dict(self.later_phases)).items())
@@ -50,7 +50,7 @@ class Recipe:
         ]
 
     def _factors(self, phases: list[tuple[int, list[float]]], sizes: list[int]) -> list[float]:
-        """By which each source's weights are scaled, so that none passes its cap within the budget."""
+        """For each source, the factor on its weights that keeps it within `max_epochs`."""
         entries = self.sources.values()
         caps = [(entry.max_epochs or math.inf) * size for entry, size in zip(entries, sizes, strict=True)]
         factors = [1.0] * len(sizes)

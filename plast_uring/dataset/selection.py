@@ -10,7 +10,11 @@ Numbers = NDArray[np.int64]
 
 
 class Selection:
-    """Rising ranges of numbers, laid end to end. An *inner* number counts through them, an *outer* one lies in them."""
+    """A sorted set of numbers, kept as ranges.
+
+    An *outer* number is a member of the set, and an *inner* number is a member's index. In the selection of 3, 4, 8, 9,
+    the inner number 2 stands for the outer number 8.
+    """
 
     def __init__(self, starts: ArrayLike, lengths: ArrayLike) -> None:
         """Empty ranges are dropped, and those that touch are joined."""
@@ -28,7 +32,7 @@ class Selection:
         return cls(np.concatenate(starts), np.concatenate([part.lengths for part in parts]))
 
     def outer_of(self, inner: Any) -> Any:
-        """For one number or an array of them."""
+        """Turn an inner number, or an array of them, into outer ones."""
         ranges = self.inner[:-1].searchsorted(inner, "right") - 1
         return self.outer[ranges] + (inner - self.inner[ranges])
 
@@ -53,7 +57,7 @@ class Selection:
         return origins, begins - starts[origins], self.outer[own] + (begins - self.inner[own]), ends - begins
 
     def ranges(self, start: int, stop: int) -> Iterable[tuple[int, int, int]]:
-        """The same for one range, which may be empty."""
+        """Like `cut`, for one inner range, which may be empty."""
         if start == stop or len(self.outer) == 1:
             return [(0, int(self.outer[0]) + start, stop - start)] if start < stop else []
         _, places, firsts, lengths = self.cut(np.array([start]), np.array([stop - start]))
@@ -63,7 +67,7 @@ class Selection:
         return np.asarray(self.count_before(outer + 1) > self.count_before(outer))
 
     def pick(self, inner: "Selection") -> "Selection":
-        """Those of its numbers that `inner` selects."""
+        """The members whose inner numbers are in `inner`."""
         return Selection(*self.cut(inner.outer, inner.lengths)[2:])
 
     def union(self, other: "Selection") -> "Selection":

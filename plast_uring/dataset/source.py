@@ -1,4 +1,4 @@
-"""The inside of a `Dataset`, for the rest of the package."""
+"""`Source`: what a `Dataset` wraps, and what the rest of the package works with."""
 
 import copy
 import dataclasses
@@ -72,7 +72,7 @@ class Source:
         return part
 
     def without(self, tokens: Selection) -> Self:
-        """The same source, fingerprint included. The tokens have the shards' numbers."""
+        """A copy in which these tokens, numbered as in the shards, are left out. Its fingerprint stays the same."""
         same = copy.copy(self)
         same.left_out = self.left_out.union(tokens)
         return same
@@ -89,7 +89,7 @@ class Source:
         return earlier
 
     def before_append(self, num_tokens: int) -> list["Source"]:
-        """What this source may have been when it had so many tokens. Only a fingerprint tells whether it was."""
+        """The earlier versions of this source that had this many tokens. Compare fingerprints to find the right one."""
         cut = self._cut
         while cut and cut.how == "split":
             cut = cut.whole._cut

@@ -137,7 +137,10 @@ class DeviceBuffer:
         self.address: int = cupy.cuda.runtime.malloc(slot.nbytes)
 
     def __dlpack__(self, *, stream: int | None = None, **newer_options: Any) -> Any:
-        """As 32-bit words. CuPy's own export would order `stream` behind the current stream, not behind the copy."""
+        """Export the buffer as 32-bit words, and make `stream` wait for the copy.
+
+        CuPy's own export would make it wait for the current stream instead.
+        """
         if stream is None:
             self.copied.synchronize()
         else:
@@ -217,7 +220,7 @@ class Uploader:
         self.close.atexit = False  # at exit its owner closes it, after the threads that send have ended
 
     def select_gpu(self) -> None:
-        """For the loader's own threads. They begin on GPU 0, and going back to that would create a context there."""
+        """Make the GPU current in one of our threads. Threads begin on GPU 0, and would create a context there."""
         self._cupy.cuda.runtime.setDevice(self._gpu)
 
     def pin(self, size: int) -> NDArray[np.uint8]:

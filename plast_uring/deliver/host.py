@@ -42,7 +42,7 @@ class HostBatches(Batches):
         return self._output.arrange(self.fields(step))
 
     def fields(self, step: int) -> list[Any]:
-        """In the order of `output.fields`."""
+        """The fields of one step, in the order of `output.fields`."""
         self._next_step = step + 1
         if (fields := self._ready.pop(step, None)) is None:  # never wait for the other thread
             if not (made := self._writer.make(self._output.pattern_table, self._output.dtype, step, 1)):

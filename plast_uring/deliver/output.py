@@ -105,7 +105,7 @@ class Output:
 
     @property
     def loss_bytes(self) -> int:
-        """Of a row's loss bits, in whole 64-bit words. 0 if rows have none."""
+        """The bytes that a row's loss bits take, in whole 64-bit words. 0 if rows have none."""
         return -(-self.row_tokens // 64) * 8 if self.masked and self.shows_loss else 0
 
     @property
@@ -133,12 +133,12 @@ class Output:
 
     @cached_property
     def loss_pattern(self) -> Pattern:
-        """That of `loss_mask`. It has holes where the targets have them or, without targets, the labels."""
+        """The pattern of `loss_mask`. It has the holes of the targets or, without targets, of the labels."""
         return (self._targets if "targets" in self.fields else self._labels)._replace(content=Content.ONES, fill=0)
 
     @cached_property
     def patterns(self) -> dict[str, Pattern]:
-        """In the order of the fields, but with `loss_mask` last."""
+        """The pattern of each field that has one, in the order of the fields but with `loss_mask` last."""
         known = {
             "inputs": Pattern(Content.TOKENS, fill=self.pad_id),
             "input_ids": Pattern(Content.TOKENS, fill=self.pad_id),

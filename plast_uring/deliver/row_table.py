@@ -45,7 +45,7 @@ def table_bytes(output: Output, batch_size: int) -> int:
 
 
 def write_table(rows: Rows, output: Output, slot: NDArray[np.uint8]) -> RowTable:
-    """It ends before a step with more than `max_segments`, where the loader stops too."""
+    """Write the table into the slot. It ends before any step with over `max_segments`, where the loader stops too."""
     writer = Writer(rows, output.seq_len)
     start, stop, offsets = writer.tabulate(slot, rows.sample_ids, rows.source_ids, output.segment_limit or 0)
     return RowTable(start, stop, offsets.tolist(), num_targets(output, writer))

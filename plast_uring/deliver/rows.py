@@ -47,7 +47,7 @@ def loss_bits_in(slot: NDArray[np.uint8], after: int, shape: tuple[int, ...], ou
 
 
 def num_targets(output: Output, writer: Writer) -> list[int]:
-    """That field for each step, or nothing if it is not asked for."""
+    """The field `num_targets` for each step, or an empty list if it is not asked for."""
     if "num_targets" not in output.fields:
         return []
     counts: list[int] = writer.count_targets(output.loss_pattern).sum(axis=1).tolist()

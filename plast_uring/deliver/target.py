@@ -38,7 +38,7 @@ class Target:
 
     @property
     def takes_views(self) -> bool:
-        """Of a read-only mapping. torch would let one be written, and JAX refuses it."""
+        """Whether batches may be views of a read-only mapping. torch would allow writes to one, and JAX refuses it."""
         return type(self) is Target
 
     def check_shape(self, batch_size: int, seq_len: int) -> None:
@@ -49,7 +49,7 @@ class Target:
         return array
 
     def whole_from_host(self, array: NDArray[Any]) -> Any:
-        """The same for an array that has no rows."""
+        """Like `from_host`, for an array that is not divided by rows, such as `cu_seqlens`."""
         return self.from_host(array)
 
     def gpu_maker(self, output: Output, batch_size: int) -> GpuMaker:

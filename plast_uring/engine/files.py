@@ -64,7 +64,7 @@ class Files:
     def from_columns(
         cls, paths: Sequence[str], known: NDArray[np.int64], room: BlockRoom = _NO_ROOM, checks: Checks | None = None
     ) -> Self:
-        """`known` has a row of the three numbers for each path."""
+        """Like the constructor, but `known` has each path's size, mtime and ctime as a row."""
         files = cls.__new__(cls)
         files._set(paths, known, room, checks)
         return files

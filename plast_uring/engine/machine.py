@@ -73,7 +73,7 @@ def direct_alignment(path: str) -> int | None:
 
 
 def _cgroup_folders(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
-    """Those whose limits bind this process, in either version of cgroups."""
+    """The folders of the cgroups whose limits bind this process, in cgroup version 1 or 2."""
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -102,7 +102,7 @@ def cpu_quota(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float
 
 
 def idle_seconds(stat: Path = Path("/proc/stat")) -> float:
-    """Of all the cores that this thread may run on, since the system began. Waiting for a disk counts as idle."""
+    """The idle time since boot of the cores that this thread may run on. Waiting for a disk counts as idle."""
     own = {f"cpu{core}" for core in os.sched_getaffinity(0)}
     rows = (line.split(maxsplit=6) for line in _read(stat).splitlines())
     return sum(int(row[4]) + int(row[5]) for row in rows if row[0] in own) / os.sysconf("SC_CLK_TCK")
@@ -116,7 +116,7 @@ class FreeCores:
         self._quota: float | None = None
 
     def since_last_call(self) -> float:
-        """None are known to be free at the first call, or after `forget`."""
+        """The mean number of free cores since the last call. It is 0 at the first call, and after `forget`."""
         before, self._last = self._last, (time.perf_counter(), idle_seconds(), time.process_time())
         if before is None:
             return 0

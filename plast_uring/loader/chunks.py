@@ -45,8 +45,8 @@ class Chunk:
             if counts[step] > limit:
                 self.good_steps = step
                 self.error = ArgumentError(
-                    f"this batch has {counts[step]} segments, and max_segments is {limit}. Raise it, and go on from "
-                    "the loader's state: the order does not depend on it."
+                    f"this batch has {counts[step]} segments, and max_segments is {limit}. Make a new loader with a "
+                    "higher max_segments, and load this one's state_dict() into it. The order stays the same."
                 )
                 return
 
@@ -61,7 +61,7 @@ class _Run(NamedTuple):
 
 
 class ChunkReader:
-    """The loader keeps one that has no engine, and so can be pickled. Each thread that reads `open`s a copy."""
+    """Reads chunks. The loader keeps one with no engine, which can be pickled, and each reader `open`s a copy."""
 
     _engine: Engine | Feeder
 
@@ -114,7 +114,7 @@ class ChunkReader:
         self._engine.close()
 
     def steps_in_chunk(self, schedule: Schedule, cursor: Cursor, steps: int) -> int:
-        """How many of the steps `start` can take. One that crosses the end of a shard or of the data is no view."""
+        """How many of these steps fit into one chunk. A view cannot cross the end of a shard or of the data."""
         if self.makes_views:
             return max(1, min(steps, self._viewable(schedule, cursor).steps))
         return steps
@@ -145,7 +145,7 @@ class ChunkReader:
         return Chunk(Rows(tokens, sample_ids, source_ids, placed.segments), slot, placed=placed, pending_bits=bits)
 
     def finish(self, chunk: Chunk, delivery: Delivery) -> bool:
-        """Wait for the rows, find their documents, and see to their ids. Returns False if interrupted."""
+        """Wait for the rows, find their documents, and arrange to check their ids. Returns False if interrupted."""
         rows, placed = chunk.rows, chunk.placed
         if placed is not None:
             if not self._engine.wait():
@@ -172,7 +172,7 @@ class ChunkReader:
         return True
 
     def _bad_token(self, source_ids: NDArray[np.int64], rows: Rows, step: int) -> PlastError:
-        """For any thread."""
+        """The error for the first id of a step that is out of range. Any thread may call this."""
         ids = rows.tokens[step].view(f"u{rows.tokens.itemsize}")
         row, column = np.argwhere(ids > self._highest[source_ids[step], None])[0]
         source, stored = int(source_ids[step, row]), rows.tokens[step, row, column]

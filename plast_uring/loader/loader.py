@@ -260,7 +260,7 @@ class Loader:
         self._adopt(copy.copy(self._producer))
 
     def _adopt(self, producer: Producer[Any]) -> None:
-        """For a new loader, a copy of one, or a forked child. None of them inherits a thread or a ring."""
+        """Take a producer, in a new loader, a copy or a forked child. None of those inherits a thread or a ring."""
         self._pid = _process_id
         self._lock = threading.RLock()
         self._producer = producer

@@ -103,7 +103,7 @@ class Producer(Generic[Position]):
             held[0].close()
 
     def end(self) -> None:
-        """The loader is gone or, if it is still used after this, the program is exiting."""
+        """Close for good, because the loader was garbage collected or the program is exiting."""
         self._ended = True
         self.close()
 
@@ -113,7 +113,7 @@ class Producer(Generic[Position]):
             raise SystemExit
 
     def _set_output(self, output: Output) -> None:
-        """Only while there is no ring."""
+        """Change the output. Call this only while no ring is allocated."""
         if self.settings.target.gpu is not None:
             try_gpu(output, self.settings.target)
         self.output = output

@@ -39,7 +39,7 @@ def find_rank(rank: int | None, world_size: int | None, sharded: tuple[int, int]
 
 
 def check_unchanged(rank: int, world_size: int) -> None:
-    """For a loader that was told no rank: it may have been made before the processes found each other."""
+    """Raise if the rank that a loader found by itself has changed, as when torch.distributed was started later."""
     found = _from_frameworks()
     if found is not None and found != (rank, world_size):
         raise ArgumentError(

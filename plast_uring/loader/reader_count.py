@@ -42,6 +42,6 @@ class ReaderCount:
             self.wanted += 1
 
     def limit(self, most: int) -> None:
-        """The system has refused a thread or an engine to any more."""
+        """Lower the maximum, because the system has refused a thread or an engine to a further reader."""
         self.most = min(self.most, most)
         self.least, self.wanted = min(self.least, most), min(self.wanted, most)

@@ -117,7 +117,7 @@ class Readers(ReadAhead):
             reader.close()
 
     def _start(self, reader: ChunkReader, slot: NDArray[np.uint8]) -> list[tuple[int, Chunk | Exception]]:
-        """Claim the next chunk, if there is one, and ask the engine for it. It comes with its number."""
+        """Claim the next chunk and ask the engine for it. Returns it with its number, or nothing if none is left."""
         schedule = self._schedule
         with self._lock:
             cursor = schedule.next_step(self._cursor)
@@ -154,7 +154,7 @@ class Readers(ReadAhead):
         return good
 
     def _start_readers(self) -> None:
-        """Those that are wanted and missing. One that is no longer wanted ends by itself, after its next chunk."""
+        """Start the readers that are wanted and missing. One that is no longer wanted ends after its next chunk."""
         self._count.review(self._waited_s, sum(self._busy_s))
         for number in range(1, self._count.wanted):
             if not (self.stopped or (number in self._threads and self._threads[number].is_alive())):

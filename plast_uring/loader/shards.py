@@ -62,7 +62,7 @@ class ShardProducer(Producer[Cursor]):
         return self.steps.schedule.steps_left(self.position)
 
     def begin_loop(self) -> None:
-        """A loop that begins at the end of an epoch is the next one, unless this epoch has just been named."""
+        """If the epoch is used up, go to the next one, unless `set_epoch` or `seek` has just chosen this one."""
         if not self._order_was_judged:  # only now, since a loaded state may have named another order
             self._order_was_judged = True
             _warn(advice.on_order(self.steps, self.position))
@@ -175,7 +175,7 @@ class ShardProducer(Producer[Cursor]):
         }
 
     def _jump(self, cursor: Cursor) -> None:
-        """A move that the caller asked for. If the run has no past, the steps before it count as taken."""
+        """Move where the caller asked. In a new run that has taken no batch, the earlier steps count as taken."""
         steps, schedule, before = self.steps, self.steps.schedule, self.position
         if self.handed_out or steps.is_resumed or self._has_skipped:
             history = steps.history.moved(schedule, before, cursor)
@@ -188,7 +188,7 @@ class ShardProducer(Producer[Cursor]):
         self.steps = dataclasses.replace(steps, history=history)
 
     def _go_to(self, cursor: Cursor) -> None:
-        """Keeps what was read ahead, if the next step stays the same."""
+        """Move to a cursor. What was read ahead is kept if the next step stays the same."""
         next_step, before = self.steps.schedule.next_step, self.position
         if next_step(cursor) != next_step(before):
             self.move(cursor)

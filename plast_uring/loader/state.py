@@ -40,7 +40,7 @@ class Size(NamedTuple):
 
 
 class State(NamedTuple):
-    """Nothing here depends on the rank."""
+    """A parsed state. Nothing in it depends on the rank."""
 
     is_mixture: bool
     sizes: dict[str, list[Size]]  # of each source, oldest first

@@ -89,7 +89,7 @@ class Steps:
         return self.schedule.blend if isinstance(self.schedule, MixedSchedule) else None
 
     def position(self, cursor: Cursor) -> int:
-        """As `Loader.position` counts."""
+        """A cursor as a value of `Loader.position`."""
         return self.schedule.epochs.total(cursor) * self.settings.seq_len // self.first_seq_len
 
     def at_position(self, samples: int) -> Cursor:

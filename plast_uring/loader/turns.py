@@ -19,7 +19,7 @@ class TurnTakingLoader(Loader):
         return self._shards.steps
 
     def steps_left(self) -> int:
-        """In this epoch, of those that are this copy's."""
+        """The steps that this copy still has to take in this epoch."""
         return self._shards.steps_left()
 
     def finish_epoch(self) -> None:
@@ -33,7 +33,7 @@ class TurnTakingLoader(Loader):
             self._shards.load_state_dict(state_dict, spread=copies - 1)
 
     def check_turns(self) -> None:
-        """Refuse if copies could not give the same batches."""
+        """Raise if this loader's work cannot be shared among workers."""
         if self._shards.settings.target.gpu is not None:
             raise ArgumentError(
                 "a DataLoader's workers cannot put batches on a GPU. Pass num_workers=0: the loader reads ahead itself."

@@ -23,7 +23,7 @@ class Edition(NamedTuple):
 
 
 class Epochs:
-    """Counts on through epochs. It has an entry for each change of size, and none for each epoch."""
+    """Converts between a cursor and a count over all epochs. It stores only the epochs at which the size changes."""
 
     def __init__(self, changes: Iterable[tuple[int, int]]) -> None:
         """Each change is an epoch, the first of which is 0, and the size from there on."""
@@ -35,12 +35,12 @@ class Epochs:
         return int(self._sizes[bisect.bisect_right(self._firsts, epoch) - 1])
 
     def total(self, cursor: Cursor) -> int:
-        """All that lies before a cursor."""
+        """The count of everything before a cursor, over all epochs."""
         i = bisect.bisect_right(self._firsts, cursor.epoch) - 1
         return int(self._before[i] + (cursor.epoch - self._firsts[i]) * self._sizes[i] + cursor.position)
 
     def cursor(self, total: int) -> Cursor:
-        """The reverse. The end of an epoch counts as the start of the next."""
+        """The reverse of `total`. The end of an epoch counts as the start of the next."""
         i = bisect.bisect_right(self._before, total) - 1
         epochs, position = divmod(total - self._before[i], self._sizes[i])
         return Cursor(self._firsts[i] + epochs, position)

@@ -39,7 +39,10 @@ class Recipe(NamedTuple):
 
     @staticmethod
     def of(names: Sequence[str], phases: Sequence[tuple[int, Sequence[Fraction]]]) -> "Recipe":
-        """The same for any way of writing it. Of phases that begin at one window, the last counts."""
+        """Put weights into a canonical form, so that 0.7 to 0.3 equals 7 to 3.
+
+        If several phases begin at the same window, the last one counts.
+        """
         by_start = {}
         for start, weights in phases:
             scale = math.lcm(*(weight.denominator for weight in weights))
@@ -100,7 +103,7 @@ class Blend:
 
     @property
     def digest(self) -> str:
-        """Of the latest weights. The states of a DataLoader's workers hold it, so it must never change."""
+        """A hash of the latest weights. The states of a DataLoader's workers hold it, so it must never change."""
         _, names, phases = self.recipes[-1]
         keys, starts = np.array(list(map(_hashed, names)), np.uint64), np.array([s for s, _ in phases], np.int64)
         return xxhash.xxh3_64_hexdigest(b"".join(map(bytes, [keys, starts, *(_shares(own) for _, own in phases)])))

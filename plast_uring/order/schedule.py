@@ -75,7 +75,7 @@ class Schedule:
         return 0
 
     def of_all_ranks(self, global_batch: int) -> Self:
-        """As one reader that takes whole global batches."""
+        """This schedule as seen by a single rank that takes whole global batches."""
         return dataclasses.replace(self, batch_size=global_batch, rank=0, world_size=1, every=1)
 
     def steps_in(self, epoch: int) -> int:

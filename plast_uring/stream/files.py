@@ -55,7 +55,7 @@ class Opened(NamedTuple):
 
 
 class Files:
-    """Plain data, so that it can be pickled."""
+    """A stream's files and their estimated amounts of text. It holds only plain data, so that it can be pickled."""
 
     def __init__(self, paths: list[str], reading: corpus.Reading, scan_options: Any, *, skip: bool) -> None:
         self.reading = reading
@@ -119,7 +119,7 @@ class Files:
         return Opened(file, np.array(cuts, np.int64), np.array(sizes, np.int64), footer)
 
     def _weigh(self, opened: Opened) -> int:
-        """About how many bytes of text it has."""
+        """Estimate how many bytes of text a file has."""
         file = opened.file
         guess = file.size * (_USUAL_COMPRESSION if opening.COMPRESSED_SUFFIX.search(file.path) else 1)
         size = file.size if opened.footer is None else (guess := int(opened.sizes.sum()))

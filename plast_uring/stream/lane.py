@@ -70,7 +70,7 @@ def _read(walk: Iterator[Portion], readers: Executor, short_ones: int = 0) -> _R
 
 
 class Lane:
-    """One thread uses it. Its walk is about one window ahead, in the threads of `readers`."""
+    """One lane's text and tokens. One thread uses it, while the threads of `readers` read about one window ahead."""
 
     def __init__(self, walk: Iterator[Portion], start: Mark | None, readers: Executor) -> None:
         self._walk = walk
@@ -88,7 +88,7 @@ class Lane:
         self._epoch = start.place.epoch if start else 0
 
     def next_texts(self, characters: int) -> list[str]:
-        """About so much text, or less or none where a window ends. The lane moves on only with `add`."""
+        """The next documents, with about this many characters, or fewer where a window ends. `add` consumes them."""
         if self.portion is None or self._next >= len(self.portion.texts):
             portion, following = self._ahead.result()  # a failure is raised again at each try
             self._next = 0 if self.portion else self._next

@@ -10,7 +10,7 @@ _UNEVEN = 0.05  # of an epoch, which may come twice before the rest has come onc
 
 
 class Notes:
-    """Takes no lock, so that it can be pickled and forked. A race can only delay a warning."""
+    """Pending warnings. It takes no lock, so that it can be pickled and forked. A race only delays a warning."""
 
     def __init__(self) -> None:
         self._bad_rows: dict[tuple[int, int], int] = {}  # by file and piece, so that none counts twice
@@ -54,7 +54,7 @@ class Notes:
             )
 
     def warn(self) -> None:
-        """In the consumer's thread, whose filters apply."""
+        """Give the new warnings. Call this in the consumer's thread, so that its warning filters apply."""
         if len(self._found) > len(self._told):
             for kind in sorted(self._found.copy().keys() - self._told):
                 self._told.add(kind)

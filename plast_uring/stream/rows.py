@@ -143,7 +143,10 @@ class RowMaker(ReadAhead):
         return chunk
 
     def _encode(self, wanted: dict[Lane, int]) -> None:
-        """Until each lane has so many tokens ready. The texts of all go to the tokenizer together, for its threads."""
+        """Tokenize until each lane has the wanted number of tokens ready.
+
+        The texts of all lanes go to the tokenizer in one call, which keeps its threads busy.
+        """
         while wanted := {lane: count for lane, count in wanted.items() if lane.tokens_ready < count}:
             if self.stopped:
                 raise ArgumentError("the loader was closed")
@@ -179,7 +182,7 @@ class RowMaker(ReadAhead):
 def _segments(
     ends: Sequence[list[NDArray[np.int64]]], counts: NDArray[np.int64], by_lane: NDArray[np.int64], seq_len: int
 ) -> Segments:
-    """From the documents' ends in each lane, its count of tokens, and the rows that these fill, lane after lane."""
+    """The rows' segments, from each lane's document ends and token count. `by_lane` lists the rows lane by lane."""
     is_end = np.zeros((len(by_lane), seq_len), np.bool_)
     lanes = np.repeat(np.arange(len(counts)), [sum(map(len, some)) for some in ends])
     lasts = np.concatenate([run for some in ends for run in some]) - 1

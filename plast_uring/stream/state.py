@@ -27,7 +27,7 @@ def _settings(files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: i
 
 
 def save(files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int, progress: Progress) -> dict[str, Any]:
-    """`marks` has a list for each lane: its number, then nothing until it has given a row."""
+    """One rank's state. `marks` has a list for each lane: its number and, once it has given a row, its `Mark`."""
     marks = progress.marks(seq_len).items()
     return {
         "version": VERSION,
@@ -57,7 +57,7 @@ def tokenizer_for(given: Any, tokenizer: Tokenizer) -> Tokenizer:
 
 
 def load(given: Any, files: Files, tokenizer: Tokenizer, schedule: Schedule, seq_len: int) -> tuple[Schedule, Progress]:
-    """From one rank's state, or a list of those of several."""
+    """Restore this rank's lanes from its own state, or from a list of the states of several ranks."""
     states = given if isinstance(given, list | tuple) and given else [given]
     marks: dict[int, Mark | None] = {}
     with damage():

@@ -12,7 +12,7 @@ from .window_cache import Recent, WindowCache
 
 
 class Place(NamedTuple):
-    """Of a window in a lane's walk. `part` and `piece` are places in their shuffled lines."""
+    """Where a window lies in a lane's walk. `part` and `piece` are indexes into the shuffled parts and pieces."""
 
     epoch: int = 0
     part: int = 0
@@ -41,7 +41,7 @@ class Walks:
         self._epochs = Recent(4)
 
     def walk(self, lane: int, start: Place | None) -> Iterator[Portion]:
-        """Endless. Each epoch ends in an empty portion, so that every step of a walk is a short one."""
+        """A lane's portions, for ever. Each epoch ends in an empty portion, so `next` returns even with no text."""
         for epoch in itertools.count(start.epoch if start else 0):
             yield from self.epoch(dealing.of_lane(lane, self._lanes, epoch), start or Place(epoch))
             start = None

@@ -63,7 +63,7 @@ class CachedBlocks:
             self._is_cut[shard] = True
 
     def room(self) -> BlockRoom:
-        """For an engine's files."""
+        """The room that an engine's `Files` must set aside for these blocks."""
         stem_bytes = len(os.fsencode(self.cache.path(_stem(key()))))
         return BlockRoom(len(self.sizes), len(self._sources), stem_bytes, int(self._shard_bytes.sum()))
 
@@ -76,7 +76,7 @@ class CachedBlocks:
             yield Series(shard, stem, own, places, self.sizes[own], lengths, _salt(source, places.astype(np.uint64)))
 
     def require(self, count: int, reason: str) -> None:
-        """Refuse a limit under which any `count` blocks might not fit at once. The largest shards stand for all."""
+        """Raise if the cache could not hold `count` blocks at once. Only the largest shards are looked at."""
         self.cut(np.argsort(-self._shard_bytes, kind="stable")[:count])
         known = [self.sizes[slice(*self.first_blocks[shard : shard + 2])] for shard in np.flatnonzero(self._is_cut)]
         minimum = int(np.sort(np.concatenate(known))[-count:].sum()) + LEDGER_BYTES
@@ -87,7 +87,7 @@ class CachedBlocks:
             )
 
     def doubtful(self, blocks: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Those that `ensure` should look at before they are read."""
+        """The blocks that may be missing from the cache, and so need `ensure` before they are read."""
         return blocks[self._seen_at[blocks] <= max(time.monotonic() - _FRESH_S, self.cache.evicted_at)]
 
     def ensure(self, block: int, cancelled: threading.Event) -> None:
@@ -160,5 +160,5 @@ def _stem(source_key: str) -> str:
 
 
 def _salt(source: Blocks, number: Any) -> Any:
-    """For one block, or an array of them."""
+    """The salt of a block's checksums. `number` may be an array."""
     return int(source.key[:15], 16) + (number << 32)

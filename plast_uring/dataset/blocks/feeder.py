@@ -1,4 +1,4 @@
-"""Has blocks made ahead of need, and gives an engine their extents once they are in the cache."""
+"""Has blocks downloaded or decoded ahead of time, and passes their extents to an engine once they are in the cache."""
 
 import collections
 import concurrent.futures
@@ -32,7 +32,7 @@ class _Round:
 
 
 class Feeder:
-    """Stands before one engine, and takes the same calls. Only the engine's thread writes to slots."""
+    """Wraps an engine, and has the same methods. Only the engine's thread writes to slots."""
 
     def __init__(self, engine: Engine, files: Files, blocks: CachedBlocks, config: Config) -> None:
         self._engine = engine

@@ -34,7 +34,7 @@ class Grid(NamedTuple):
     shift: int = 0  # the tokens of the first block that lie before the dataset, in another source
 
     def cuts(self, start: int, stop: int) -> NDArray[np.int64]:
-        """What lies outside the part is cut off from it, and cut small too, though it is never fetched."""
+        """The cuts within a range of tokens. Tokens outside `part` get blocks of their own, which are never fetched."""
         plain = self._regular(start, stop)
         if (part := self.part) is None:
             return plain
@@ -63,7 +63,7 @@ class Grid(NamedTuple):
 
 
 class Ranges:
-    """Only `most_blocks` is worked out before the shard is used."""
+    """The blocks of one remote shard. Their bounds are worked out lazily, when the shard is first used."""
 
     def __init__(self, shard: Shard, first_token: int, width: int, grid: Grid) -> None:
         self._shard = shard

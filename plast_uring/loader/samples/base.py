@@ -60,11 +60,11 @@ class Samples:
         return [(start - first, start - first + length) for start, length, _ in spans.tolist()]
 
     def _place(self, source_ids: NDArray[np.int64], sample_ids: NDArray[np.int64]) -> Placement:
-        """With spans that count from `first_tokens`."""
+        """Like `place`, but the spans count from `first_tokens`."""
         raise NotImplementedError
 
     def segments(self, rows: Rows, placed: Placement) -> Segments | None:
-        """For rows that have been read as `place` has placed them."""
+        """The segments of rows that have been read as `place` has placed them."""
         return placed.segments
 
     def tokens_in(self, source: int, samples: int) -> int:

@@ -15,7 +15,7 @@ _held: dict[int, int] = {}  # the mappings of each `MappedIndexes`, by its id
 
 
 class MappedIndexes:
-    """As with open files, a thread takes at most half of what the others leave."""
+    """One thread's mapped indexes. It takes at most half of the mappings that the other threads leave."""
 
     def __init__(self, sources: Sequence[Source], shards: Shards, verify: bool) -> None:
         self.tables = np.zeros((len(shards), 8), np.int64)  # rows of `Table` in order/_windows.pyx

@@ -12,7 +12,7 @@ _RANGES_PER_GUIDE = 2
 
 
 class LeftOut:
-    """For sources whose shards an `ExtentMap` joins into one stream in this order."""
+    """Knows the tokens that are left out, numbered as an `ExtentMap` joins the shards of these sources."""
 
     def __init__(self, samples: Samples, output: Output) -> None:
         sources, self._widths, self._output = samples.sources, samples.widths, output
@@ -26,7 +26,7 @@ class LeftOut:
         self.pads_with_a_valid_id = all(output.pad_id <= source.highest_id for source in sources)
 
     def blank(self, rows: Rows, spans: NDArray[np.int64]) -> None:
-        """For rows that have been read from these spans, as `Samples.place` gave them."""
+        """Replace left-out tokens by padding, and clear their loss bits. `spans` is what `Samples.place` gave."""
         assert rows.loss_bits is not None
         tokens, output = rows.tokens.view(f"u{rows.tokens.itemsize}"), self._output
         widths = self._widths[rows.source_ids.ravel()]

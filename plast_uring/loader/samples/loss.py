@@ -47,7 +47,7 @@ class Loss:
     def start(
         self, spans: NDArray[np.int64], source_ids: NDArray[np.int64], slot: NDArray[np.uint8], skipped: int
     ) -> PendingBits:
-        """For rows with these spans, as `Samples.place` gave them, which begin at the byte `skipped` of the slot."""
+        """Plan the reads of masks for rows that have these spans, and that begin at byte `skipped` of the slot."""
         output = self._output
         end_of_tokens = skipped + source_ids.size * output.row_bytes
         bits = loss_bits_in(slot, end_of_tokens, source_ids.shape, output)

@@ -14,7 +14,7 @@ from .windows import Windows
 
 
 class Mixed(Samples):
-    """Both kinds see all rows, and take those of the other kind for filler."""
+    """Passes all rows to both kinds of packing. Each sees the other kind's rows as padding rows."""
 
     def __init__(self, packed: Packed, windows: Windows) -> None:
         super().__init__(packed.sources, packed._output)

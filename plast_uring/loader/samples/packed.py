@@ -49,5 +49,5 @@ class Packed(Samples):
         return Placement(spans, filled, Segments(first, ends, np.zeros(len(filled), np.uint8)))
 
     def tokens_in(self, source: int, samples: int) -> int:
-        """By the mean of the source's rows."""
+        """An estimate, from the mean number of tokens in the source's rows."""
         return samples * self._plans[source].tokens // self.counts[source]

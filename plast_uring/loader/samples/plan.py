@@ -58,12 +58,12 @@ class PackingPlan:
 
     def failure(self) -> DataError:
         return DataError(
-            f"the plan of packed rows in {self._path} is damaged, and making it again has not given the same plan. "
-            "Check the disk (dmesg), and see that the dataset is unchanged."
+            f"the packing plan {self._path} is damaged, and making it again has not given the same plan. Check the "
+            "disk (dmesg), and that the dataset has not changed."
         )
 
     def _find_or_make(self, thoroughly: bool = False) -> None:
-        with trying_to(f"keep the plan of packed rows in {self._path} (cache_dir chooses the folder)"):
+        with trying_to(f"keep the packing plan in {self._path} (cache_dir chooses the folder)"):
             for tries in range(1, _TRIES + 1):
                 try:
                     if self._load(thoroughly):
@@ -145,7 +145,7 @@ class PackingPlan:
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
-    """By age, since the lock of a process on another machine may not show here."""
+    """Remove old drafts. Age decides, since a lock that is held on another machine may not show here."""
     for draft in folder.glob("*.unfinished"):
         with contextlib.suppress(OSError):
             if draft.stat().st_mtime < time.time() - _ABANDONED_S:

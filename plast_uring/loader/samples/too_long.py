@@ -10,7 +10,7 @@ CHOICES = ("error", "drop", "truncate")
 
 
 def tokens_left_out(source: Source, seq_len: int, too_long: str) -> Selection:
-    """Those that no row is to have. A document without a mask is cut into pieces instead."""
+    """The tokens that `too_long` drops. There are none without masks, since such documents are cut into pieces."""
     if not source.layout.keeps_whole:
         return Selection([], [])
     found, done = [], 0

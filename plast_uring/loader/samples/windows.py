@@ -79,7 +79,7 @@ class Windows(Samples):
         return Segments(*found)
 
     def _whole_rows(self, filled: NDArray[np.int32]) -> Segments | None:
-        """One for each row that is no filler. None if all rows are full."""
+        """One segment for each row but the padding rows. None if all rows are full."""
         if filled.min() == self._output.row_tokens:
             return None
         ends = filled[filled > 0] - np.int32(self._output.row_tokens - self._output.seq_len)
