@@ -106,6 +106,11 @@ class Mixture:
         mixture._budget = found.budget
         return mixture
 
+    @property
+    def has_weights(self) -> bool:
+        """If so it is endless, and otherwise it has epochs."""
+        return bool(self._inside.phases)
+
     def plan(self, tokens: int | str | None = None, seq_len: int = 2048) -> dict[str, dict[str, Any]]:
         """Work out what a run takes from each source, as `{name: {"share": ..., "tokens": ..., "epochs": ...}}`.
 

@@ -34,6 +34,10 @@ def test_shares_hold_over_any_stretch(counting, weights, copies):
     assert worst.max() <= math.ceil(math.log2(len(weights))) + 1e-6 and not worst[weights == 0].any()
 
 
+def test_it_says_whether_it_has_weights(counting):
+    assert pu.Mixture({"web": counting}, {"web": 1}).has_weights and not pu.Mixture({"web": counting}).has_weights
+
+
 def test_the_order_is_pinned_and_does_not_depend_on_how_it_is_written(counting):
     for weights in ({"web": 0.7, "code": 0.2, "math": 0.1}, {"math": 1, "web": 7, "code": np.float32(2)}):
         loader = mix(counting, weights, seed=3)
