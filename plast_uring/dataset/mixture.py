@@ -160,8 +160,10 @@ def _warn_of_differences(layouts: Mapping[str, Layout]) -> None:
     else:  # release 0.1.0 has recorded only the file
         problem = "have one vocabulary in different tokenizer.json files, which may encode differently"
         warn({name: record["sha256"] for name, record in records.items()}, problem)
-    warn({name: layout.bos for name, layout in ours.items()}, "begin their documents differently (BOS {} and {})")
-    ends = {name: layout.eos for name, layout in layouts.items() if name in ours or layout.eos is not None}
+    # Conversations record no BOS or EOS, because their chat template writes its own.
+    texts = {name: layout for name, layout in ours.items() if not layout.masks}
+    warn({name: layout.bos for name, layout in texts.items()}, "begin their documents differently (BOS {} and {})")
+    ends = {name: layout.eos for name, layout in layouts.items() if name in texts or layout.eos is not None}
     warn(ends, "end their documents differently (EOS {} and {})")
 
 
