@@ -22,11 +22,13 @@ def _show_warning(message: Any, *where: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="plast-uring", description="Tokenize a corpus once, then stream it.")
+    parser = argparse.ArgumentParser(
+        prog="plast-uring", description="Tokenize text for language model training, and work with tokenized datasets."
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     argv = sys.argv[1:] if argv is None else argv
-    needed = argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS  # a short job would notice the others' imports
+    needed = argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS  # importing all would slow down a short job
     modules = {name: importlib.import_module(f".{name}", __name__) for name in needed}
     for name, module in modules.items():
         # An abbreviated flag would stop working when a later release adds one like it.
@@ -48,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"plast-uring: error: {printable(str(error))}{opening.as_flags(str(error), args)}", file=sys.stderr)
         return 1
     except MemoryError:
-        print("plast-uring: error: there is not enough memory. Ask for less at a time.", file=sys.stderr)
+        print("plast-uring: error: out of memory. Try a smaller range, or fewer workers.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("plast-uring: interrupted", file=sys.stderr)

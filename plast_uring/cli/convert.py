@@ -1,4 +1,4 @@
-"""Write any readable dataset in our format (which is also Megatron's and nanoGPT's), Plast's, llm.c's or Parquet."""
+"""Copy a dataset into another format: ours (which Megatron and nanoGPT read too), Plast's, llm.c's or Parquet."""
 
 import argparse
 import dataclasses
@@ -12,14 +12,14 @@ from . import opening
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SRC", help="a folder, a file, a glob or a URL")
-    add("out", metavar="OUT", help="the folder or URL for the output")
-    add("--to", required=True, choices=FORMATS, help="plast_uring is also for Megatron and nanoGPT")
-    add("--out-dtype", metavar="TYPE", help="uint16 or uint32, for plast_uring and llmc (default: the narrowest)")
+    add("sources", nargs="+", metavar="SRC", help="the dataset to read: a folder, a file, a glob or a URL")
+    add("out", metavar="OUT", help="the output folder or URL")
+    add("--to", required=True, choices=FORMATS, help="the output format; for Megatron or nanoGPT, use plast_uring")
+    add("--out-dtype", metavar="TYPE", help="uint16 or uint32, for plast_uring and llmc (default: uint16 if ids fit)")
     size = parser.add_mutually_exclusive_group().add_argument
     size("--shard-size", default="2GiB", metavar="SIZE", help="the most bytes of tokens in a shard (default: 2GiB)")
-    size("--one-file", action="store_true", help="put all tokens in one shard, as nanoGPT wants them")
-    add("--overwrite", action="store_true", help="replace the dataset in OUT")
+    size("--one-file", action="store_true", help="put all tokens in one shard, as nanoGPT needs")
+    add("--overwrite", action="store_true", help="replace an existing dataset in OUT")
     opening.configure(parser)
 
 

@@ -1,4 +1,4 @@
-"""Say what this machine offers, and how to get what is missing."""
+"""Check io_uring, O_DIRECT, the GPU and the tokenizer libraries on this machine, and say how to fix what fails."""
 
 import argparse
 import json
@@ -24,7 +24,9 @@ class Finding(NamedTuple):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", nargs="?", default=".", metavar="PATH", help="where to try O_DIRECT (default: here)")
+    parser.add_argument(
+        "path", nargs="?", default=".", metavar="PATH", help="a folder on the disk to test (default: .)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -78,8 +80,8 @@ def _memlock() -> Finding:
         return Finding(True, f"{limit >> 10} KiB, which is enough")
     return Finding(
         False,
-        f"{limit >> 10} KiB. Some kernels charge each loader's queue to it, and then the queue shrinks or mmap takes "
-        "over. Raise it with `ulimit -l 8192`, or Docker's --ulimit memlock=-1.",
+        f"{limit >> 10} KiB. Some kernels count io_uring's queue against this limit. A loader then uses a smaller "
+        "queue, or mmap. Raise it with `ulimit -l 8192`, or Docker's --ulimit memlock=-1.",
     )
 
 
@@ -97,7 +99,7 @@ def _tokenizers() -> Finding:
         return Finding(False, "not installed: pip install 'tokenizers>=1'")
     if version.startswith("0."):
         return Finding(
-            True, f"{version}, which is many times slower than 1.0 for a tokenizer that fastokens leaves out"
+            True, f"{version}, which is many times slower than 1.0 for tokenizers that fastokens does not support"
         )
     return Finding(True, version)
 
@@ -107,12 +109,12 @@ def _fastokens() -> Finding:
         version = metadata.version("fastokens")
         if encoders.library_version() < families.OLDEST_REFERENCE:
             oldest = ".".join(map(str, families.OLDEST_REFERENCE))
-            return Finding(False, f"not used beside so old a tokenizers: pip install 'tokenizers>={oldest},<1'")
+            return Finding(False, f"not used, as tokenizers is too old: pip install 'tokenizers>={oldest},<1'")
         if not Config().fastokens:
-            return Finding(False, "turned off by PLAST_URING_FASTOKENS or the config file, so tokenizers encodes")
+            return Finding(False, "turned off by PLAST_URING_FASTOKENS or the config file, so tokenizers is used")
     except (ImportError, PlastError) as error:
-        return Finding(False, f"not used, so tokenizers encodes: {error}")
-    return Finding(True, f"{version}, which encodes for GPT-2, Llama, Qwen, DeepSeek, Mistral and others")
+        return Finding(False, f"not available, so tokenizers is used: {error}")
+    return Finding(True, f"{version}, which is used for GPT-2, Llama, Qwen, DeepSeek, Mistral and others")
 
 
 def _config() -> Finding:

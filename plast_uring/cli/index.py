@@ -1,4 +1,7 @@
-"""Index a folder of Parquet, Arrow, Vortex or JSON Lines, so that it opens with no scan; or add checksums to ours."""
+"""Index a folder of Parquet, Arrow, Vortex or JSON Lines files, so that it opens without reading them all.
+
+For a dataset in our format, add missing checksum files (.crc) instead.
+"""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""See inside a dataset: its summary, schema, lengths and padding, any row or document, or what a step saw."""
+"""Show a dataset's size, document lengths and padding, or the text of a row, a document or a training step."""
 
 import argparse
 import json
@@ -27,34 +27,34 @@ def _range(text: str) -> tuple[int, int]:
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="+", metavar="SRC", help="a folder, a file, a glob or a URL; for a mixture, NAME=SRC")
-    add("--seq-len", type=int, metavar="N", help=f"tokens in a row: of a step, and for the padding (there {_SEQ_LEN})")
-    add("--row", type=int, metavar="I", help="show every column of this row")
-    add("--document", type=int, metavar="I", help="show this document's text")
-    add("--tokens", type=_range, metavar="START:STOP", help="show the text of these tokens")
-    add("--html", metavar="FILE", help="write a page with the plots, and with what else is asked for")
+    add("--seq-len", type=int, metavar="N", help=f"the context length (default for the overview: {_SEQ_LEN})")
+    add("--row", type=int, metavar="I", help="show every column of this row, counted from 0")
+    add("--document", type=int, metavar="I", help="show the text of this document, counted from 0")
+    add("--tokens", type=_range, metavar="START:STOP", help="show the text of this range of tokens")
+    add("--html", metavar="FILE", help="write the output as a web page, with the overview and plots")
     opening.configure(parser)
     add = parser.add_argument_group(
-        "what a step saw", "Pass the run's arguments; the defaults are the loader's."
+        "what a step saw", "Pass --state, or the arguments that the run's Loader had. The defaults are the Loader's."
     ).add_argument
-    add("--step", type=int, metavar="N", help="from 0 at the start of the run, and on through its epochs")
+    add("--step", type=int, metavar="N", help="show this batch of the run, counted from 0 and across epochs")
     add("--epoch", type=int, metavar="N", help="count --step from the start of this epoch")
-    add("--state", metavar="FILE", help="state_dict() as JSON; without --step, shows the step that comes next")
-    add("--after", type=int, metavar="N", help="in place of --step: so many steps after that next one")
+    add("--state", metavar="FILE", help="a loader's state_dict() as JSON; without --step, show its next batch")
+    add("--after", type=int, metavar="N", help="with --state, show the batch N steps after its next one")
     add("--batch-size", type=int, metavar="N", help="rows in one rank's batch")
-    add("--world-size", type=int, metavar="N", help="default: 1")
-    add("--rank", type=int, metavar="N", help="default: show the rows of all ranks")
-    add("--seed", type=int, metavar="N")
-    add("--shuffle", choices=("full", "block", "false"))
-    add("--packing", choices=("auto", *PACKINGS))
-    add("--too-long", choices=TOO_LONG)
-    add("--repeat", action="store_true", default=None)
-    add("--no-drop-last", dest="drop_last", action="store_false", default=None)
-    add("--output", metavar="NAME", help="pairs, tokens, transformers, or fields with commas between them")
-    add("--block-samples", type=int, metavar="N")
-    add("--lanes", type=int, metavar="N")
-    add("--max-seq-len", type=int, metavar="N")
-    add("--order", type=int, metavar="N")
-    add("--weights", metavar="JSON", help='those of a mixture, such as \'{"web": 0.7, "code": 0.3}\', or a schedule')
+    add("--world-size", type=int, metavar="N", help="the number of ranks (default: 1)")
+    add("--rank", type=int, metavar="N", help="show only this rank's rows (default: all ranks)")
+    add("--seed", type=int, metavar="N", help="the seed of the shuffle")
+    add("--shuffle", choices=("full", "block", "false"), help="the kind of shuffle")
+    add("--packing", choices=("auto", *PACKINGS), help="how documents were put into rows")
+    add("--too-long", choices=TOO_LONG, help="what was done with conversations longer than a row")
+    add("--repeat", action="store_true", default=None, help="the run had repeat=True")
+    add("--no-drop-last", dest="drop_last", action="store_false", default=None, help="the run had drop_last=False")
+    add("--output", metavar="NAME", help="pairs, tokens, transformers, or a comma-separated list of fields")
+    add("--block-samples", type=int, metavar="N", help="samples in each block of a block shuffle")
+    add("--lanes", type=int, metavar="N", help="blocks that a block shuffle reads from at a time")
+    add("--max-seq-len", type=int, metavar="N", help="the longest context length, for a run that changes it")
+    add("--order", type=int, metavar="N", help="the version of the sample order: 1 or 2")
+    add("--weights", metavar="JSON", help='a mixture\'s weights, such as \'{"web": 0.7, "code": 0.3}\', or a schedule')
 
 
 def run(args: argparse.Namespace) -> None:
@@ -68,7 +68,9 @@ def run(args: argparse.Namespace) -> None:
             given["output"] = args.output.split(",")
         report["step"] = inspector.step(args.step, state=state, seq_len=args.seq_len, **given)
     elif given:
-        raise ArgumentError(f"{next(iter(given))} describes a step. Pass --step or --state too, or leave it out.")
+        raise ArgumentError(
+            f"{next(iter(given))} is only used to show a step. Pass --step or --state too, or leave it out."
+        )
     if args.row is not None:
         report["row"] = inspector.row(args.row)
     if args.document is not None:
@@ -100,7 +102,7 @@ def _inspector(args: argparse.Namespace, of_mixture: bool) -> Inspector:
     places: dict[str, list[str]] = {}
     for name, equals, path in (source.partition("=") for source in args.sources):
         if not equals:
-            raise ArgumentError(f"in a mixture, each source is NAME=PATH, and {name!r} is not")
+            raise ArgumentError(f"write each dataset of a mixture as NAME=PATH. {name!r} has no name.")
         places.setdefault(name, []).append(path)
     sources = {name: open_dataset(own, **options) for name, own in places.items()}
     return Inspector(Mixture(sources, weights), tokenizer=args.tokenizer)

@@ -15,26 +15,29 @@ _NAMES = ("format", "dtype", "column", "split", "eos", "mask", "bos", "storage_o
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("opening the source").add_argument
-    add("--format", metavar="NAME", help="by default it is told from the files")
-    add("--dtype", metavar="TYPE", help="of the tokens, where the files do not record it: uint16, uint32, ...")
+    add("--format", metavar="NAME", help="such as megatron or parquet (default: detected from the files)")
+    add("--dtype", metavar="TYPE", help="the type of the ids, such as uint16, if the files do not record it")
     add("--column", metavar="NAME", help="the column with the tokens, if several could hold them")
-    add("--split", metavar="NAME", help="such as train, for a folder that has several")
-    add("--eos", type=int, metavar="ID", help="the id that ends a document, where the format does not record it")
-    add("--bos", type=int, metavar="ID", help="in its place, the id that begins a document")
+    add("--split", metavar="NAME", help="the split to read, such as train, if there are several")
+    add("--eos", type=int, metavar="ID", help="the id that ends each document, if the format does not record them")
+    add("--bos", type=int, metavar="ID", help="like --eos, for an id that begins each document")
     add_mask(add)
     add(
-        "--tokenizer", metavar="NAME", help="a Hub name, a tokenizer.json or its folder, or bytes; ours bring their own"
+        "--tokenizer",
+        metavar="NAME",
+        help="the data's tokenizer: a Hugging Face model name, a tokenizer.json or its folder, or 'bytes'. A dataset "
+        "in our format has its own",
     )
     add_storage_options(add)
 
 
 def add_mask(add: Any) -> None:
-    described = "the column or file that says which tokens are trained on, or none; default: the one that is there"
+    described = "the column to use as the loss mask, or 'none' to ignore masks (default: detected)"
     add("--mask", type=lambda name: None if name.lower() == "none" else name, default="auto", help=described)
 
 
 def add_storage_options(add: Any) -> None:
-    add("--storage-options", type=json_object, metavar="JSON", help="for URLs, such as '{\"anon\": true}'")
+    add("--storage-options", type=json_object, metavar="JSON", help="options for URLs, such as '{\"anon\": true}'")
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -63,7 +66,7 @@ def recipe_in(args: argparse.Namespace) -> str | None:
 
 
 def run_for_each_source(run: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
-    """Given a mixture's file, a command handles each source in turn. Only a step is one of the mixture as a whole."""
+    """Run a command once for each dataset of a mixture's file. Steps and web pages are of the whole mixture."""
     file = recipe_in(args)
     if file is None or any(getattr(args, name, None) is not None for name in ("step", "state", "html")):
         run(args)
@@ -75,7 +78,7 @@ def run_for_each_source(run: Callable[[argparse.Namespace], None], args: argpars
             own = vars(args) | entry.options | {"sources": paths, "folder": paths[0]}
             if "out" in args:
                 if name in ("", ".", "..") or "/" in name:
-                    raise ArgumentError(f"the source {name!r} in {file} cannot be a folder's name. Rename it.")
+                    raise ArgumentError(f"the source {name!r} in {file} is not a valid folder name. Rename it.")
                 own["out"] = f"{args.out.rstrip('/')}/{name}"
             if args.json:
                 with contextlib.redirect_stdout(printed.setdefault(name, io.StringIO())):

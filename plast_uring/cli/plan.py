@@ -10,8 +10,8 @@ from ..errors import printable
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="the mixture's TOML file")
-    add("--tokens", metavar="N", help="the length of the run, such as 2T (default: the file's, else the data's size)")
-    add("--seq-len", type=int, default=2048, metavar="N", help="tokens in a row (default: %(default)s)")
+    add("--tokens", metavar="N", help="tokens to train on, such as 2T (default: as in FILE, else the data's size)")
+    add("--seq-len", type=int, default=2048, metavar="N", help="the context length (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> None:

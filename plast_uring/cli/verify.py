@@ -1,4 +1,4 @@
-"""Read a whole dataset, and check its sizes, indexes, stored checksums and the range of its ids."""
+"""Read a whole dataset to find damage: wrong sizes, indexes, checksums or ids. Exits with 1 if there is any."""
 
 import argparse
 import dataclasses
@@ -11,8 +11,8 @@ from . import opening
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SRC", help="a folder, a file, a glob or a URL")
-    add("--vocab-size", type=int, metavar="N", help="ids must be below N; by default the tokenizer limits them")
+    add("sources", nargs="+", metavar="SRC", help="the dataset: a folder, a file, a glob or a URL")
+    add("--vocab-size", type=int, metavar="N", help="check that all ids are below N (default: by the tokenizer)")
     opening.configure(parser)
 
 
@@ -41,7 +41,7 @@ def _lines(report: verifying.Report) -> list[str]:
     elif report.format == "parquet":
         lines.append("Pages match their checksums, if the writer stored any.")
     else:
-        lines.append("These files have no checksums, so a token that has changed to another valid id does not show.")
+        lines.append("These files have no checksums, so a token that has changed to another valid id goes unnoticed.")
     if report.highest_id is not None:
         limit = "Pass --vocab-size to check it" if report.id_limit is None else f"The limit is {report.id_limit}"
         lines.append(f"The highest id is {report.highest_id}. {limit}.")

@@ -1,10 +1,11 @@
-"""A folder of files that can be made again, within a limit, shared by the processes of a machine.
+"""The disk cache: a folder with a size limit, shared by the processes of a machine. Any entry can be made again.
 
-An entry has a checksum, and is made again if that is wrong. So it need not be synced to the disk.
-It is written as a draft, under a name that no other process uses, and then renamed. A lock for each name only spares
-others the same work. What a killed process leaves is evicted like an entry.
+An entry has a checksum, and is remade if that is wrong. So it need not be synced to the disk.
 
-Nothing is pinned: a reader keeps an open file or a mapping, and makes an entry again if it has gone.
+An entry is written as a draft, under a name that no other process uses, and then renamed. The lock on its name only
+saves other processes from doing the same work. A draft that a killed process leaves is evicted like any entry.
+
+Any entry may be evicted at any time. A reader keeps an open file or a mapping, and remakes an entry that has gone.
 """
 
 import contextlib
@@ -30,12 +31,12 @@ from . import _ledger, crc, lock
 VERSION = 1
 CHECKSUM_BYTES = 8
 LEDGER_BYTES = 8
-_LEDGER = "ledger"  # at least the bytes in use: it is raised before a write, and set right by each eviction
+_LEDGER = "ledger"  # a file with an upper bound on the bytes in use. A write raises it, and an eviction recounts
 _LOCKS = "locks"  # empty. Whoever makes an entry locks the byte that its name hashes to
 _ENTRY = re.compile(r"[0-9a-f]{32}\.[a-z]+[0-9]*((\.[0-9a-f]{32})?\.part)?")
 _PLAIN = ".whole"  # other libraries open these by name, so their checksums, one for each block, are an entry of its own
 _COPIED = (".page", ".answer")  # these are read into memory, so what is used is what was checked
-_SLACK = 16  # an eviction frees one part in so many beyond the need, so that the folder is seldom listed
+_SLACK = 16  # an eviction frees an extra 1/16 of the limit, so that the folder seldom has to be listed
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _TRIES = 8  # for an entry whose folder is deleted, or whose disk fills, while it is written
 _SHRUNK_S = 600.0  # for so long a full disk lowers the limit. Its room may come back
@@ -135,7 +136,7 @@ class Cache:
     def _failure(self, error: OSError) -> "CacheError":
         failure = CacheError(
             f"cannot use the cache in {self.folder}: {error.strerror or error}. "
-            "Set cache_dir (PLAST_URING_CACHE_DIR) to a folder with room that can be written."
+            "Set cache_dir (PLAST_URING_CACHE_DIR) to a writable folder with free space."
         )
         failure.errno = error.errno
         return failure
@@ -238,8 +239,8 @@ class Cache:
         found = [(status.st_mtime_ns, path, status.st_size) for path, status in self._listing()]
         used = LEDGER_BYTES + sum(taken for _, _, taken in found)
         goal = room - size - (room // _SLACK if used + size > room else 0)
-        # A scan is used once in a run, and costs a pass over a dataset; without listings and headers nothing opens
-        # offline. The latest of these go last, after all blocks.
+        # Scans, listings and headers are evicted after all blocks, as long as they fit in half the cache. They look
+        # unused, since a run reads them once. But a scan costs a pass over a dataset, and offline work needs the rest.
         entries, scans = [], 0
         for used_at, path, taken in sorted(found, reverse=True):
             kept = path.endswith((".scan", ".answer", ".page")) and (scans := scans + taken) <= room // 2

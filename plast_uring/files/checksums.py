@@ -1,7 +1,8 @@
 """Files that have a checksum for each block of 512 bytes, and reads that are compared with those.
 
-The checksums lie in another file, the sidecar: a little-endian uint32 for each block, which is its CRC-32C masked by
-its place and by a salt that stands for the file. So a block that is whole, but of another file or place, fails too.
+The checksums lie in another file, the sidecar, as a little-endian uint32 for each block. Each is the block's CRC-32C,
+XORed with a mask that is made from the block's number and a salt, the hash of the whole file. So an intact block fails
+too if it comes from another file or place.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ class Checksums(NamedTuple):
 
 
 class _AnyCopy(File):
-    """Its content tells whether it is right, so `touch`, or a good copy in its place, does no harm."""
+    """A file whose time stamps are ignored, since checksums vouch for it. `touch` or a good copy does no harm."""
 
     def _is_still(self, now: Status) -> bool:
         return now.st_size == self.size
@@ -123,7 +124,7 @@ class CheckedFile(_AnyCopy):
             raise DataError(
                 f"{self.path} is damaged: bytes {start + wrong[0] * BLOCK} to "
                 f"{min(stop, start + (wrong[-1] + 1) * BLOCK)} do not match their checksums in {sidecar.path}, though "
-                "they were read twice. Restore the file that is wrong; `plast-uring verify` says which of the two."
+                "they were read twice. Run `plast-uring verify` to see which of the two files is wrong, and restore it."
             )
         return content
 

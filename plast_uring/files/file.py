@@ -29,7 +29,7 @@ Status = os.stat_result | Stat | Object
 
 
 class File(NamedTuple):
-    """A file as it was when the dataset was opened. Reading it fails once it is another."""
+    """A file as it was when the dataset was opened. Reading fails if the file has changed since."""
 
     path: str
     status: Status
@@ -47,7 +47,7 @@ class File(NamedTuple):
 
     @staticmethod
     def promised(path: str, size: int) -> "File":
-        """One to which the manifest beside it gives this size, which spares a request. The caller compares."""
+        """Like `at`, for a file whose size a manifest gives. At a URL that saves a request. The caller checks it."""
         tree = paths.server_of(path)
         return File.at(Url(path, tree, tree.promised(str(path), size)) if tree else path)
 
@@ -198,5 +198,5 @@ class Folder:
 def _changed(place: str) -> DataError:
     return DataError(
         f"cannot read {place}: the file was truncated, replaced, written to or touched after the dataset was opened. "
-        "See that it is right, and open the dataset again."
+        "Check that it is the right file, and open the dataset again."
     )

@@ -1,7 +1,8 @@
 """Locks between processes. The kernel frees those of a process that dies.
 
-Where a filesystem has no `flock`, as Lustre without that option, every lock counts as taken. Others hold a lock only
-within one machine. So a lock may save work or refuse a second job early, but no data may depend on it.
+Where a filesystem has no `flock`, such as Lustre mounted without that option, taking a lock always succeeds. On some
+others, a lock holds only within one machine. So a lock may save work, or refuse a second job early, but correctness
+must never depend on one.
 """
 
 import contextlib

@@ -140,7 +140,9 @@ class LocalDestination:
                     (work / draft).replace(out / name)
                 except FileNotFoundError:
                     if not (out / name).exists():
-                        raise DataError(f"{work} has lost {draft}. Remove the folder, and run the job again.") from None
+                        raise DataError(
+                            f"{work} has lost {draft}. Remove that folder, and run the job again."
+                        ) from None
             sync(out)
             (work / JOB_FILE).unlink(missing_ok=True)
             (work / _MOVES).unlink(missing_ok=True)
@@ -195,7 +197,7 @@ class RemoteDestination:
         return False  # no other job completes an upload of drafts
 
     def install(self, moves: Mapping[str, str], remove: Sequence[str]) -> None:
-        """Meanwhile the URL opens as unfinished: most formats have no manifest to tell a part from the whole."""
+        """Upload the drafts. Meanwhile a file `.unfinished` keeps readers out, since few formats have a manifest."""
         with trying_to(f"write to {self.work}"):
             files = [(self.work / draft).replace(self.work / name) for draft, name in moves.items()]
             (marker := self.work / WORK_FOLDER).touch()
@@ -216,7 +218,7 @@ class RemoteDestination:
             count = len(set(self.names()).difference(remove).union(path.name for path in files))
             if count > most:
                 raise ArgumentError(
-                    f"{self.place} would hold {count:,} files, and its server takes {most:,} in a folder. "
+                    f"{self.place} would hold {count:,} files, and its server allows {most:,} in a folder. "
                     "Nothing was uploaded. Raise shard_size, or write parts of the corpus to several folders."
                 )
 

@@ -1,4 +1,4 @@
-"""What a file's first bytes show it to be. Each pattern is long enough that neither tokens nor text begin so."""
+"""What a file's first bytes show it to be. Each pattern is too long to match tokens or text by chance."""
 
 import re
 

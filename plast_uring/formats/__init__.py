@@ -3,7 +3,8 @@
 A format is a module in this package, and is found without being listed anywhere. It has:
 
 - `NAME`, and `SUFFIXES`: those of its shards, or none if an index lists them.
-- `RANK`: 0 where an index tells the format, 1 a file beside the shard, 2 its first bytes, 3 its name. Low goes first.
+- `RANK`: formats with a lower rank are tried first. It is 0 for one that is recognised by an index, 1 by a file beside
+  the shard, 2 by the shard's first bytes, and 3 by its name.
 - `recognises(request)`.
 - `describe(request)`, which gives a `Layout`; or, if it has rows and columns, `tables(request)`.
 - `parse_index(folder, content)`, if an `index.json` lists its shards.
@@ -57,7 +58,7 @@ def describe(source: Any, config: Config, **options: Any) -> Layout:
             and hasattr(module, "parse_index")
             and not indexes.paths_in(request.folder, module.parse_index)
         ):
-            continue  # as a writer leaves it that got no rows
+            continue  # an index with no shards, from a writer that got no rows
         try:
             layout = _described(module, request)
         except DataError as error:
@@ -81,7 +82,7 @@ def _described(module: Any, request: Request) -> Layout:
     if hasattr(module, "tables"):
         return token_layout.describe(module.NAME, module.tables(request), request)
     if request.column is not None:
-        raise ArgumentError(f"{request.place} is in the {module.NAME} format, without columns. Leave column out.")
+        raise ArgumentError(f"{request.place} is in the {module.NAME} format, which has no columns. Leave column out.")
     layout: Layout = module.describe(request)
     if request.mask not in (AUTO, None, layout.masks and layout.masks.name):
         raise ArgumentError(f"{request.place} has no mask named {request.mask!r}. Leave mask out.")
@@ -89,7 +90,7 @@ def _described(module: Any, request: Request) -> Layout:
 
 
 def _blamed_on_pointer(error: DataError, request: Request) -> DataError | None:
-    """To each format a file that was never fetched looks damaged, and that would send its user the wrong way."""
+    """A better error if the "damaged" file is really a Git LFS pointer, whose content was never downloaded."""
     message = str(error)
     for path in (path for path in request.files if path in message):
         with contextlib.suppress(PlastError):
@@ -181,7 +182,7 @@ def _has_index(request: Request) -> bool:
 
 
 def _shards_in(request: Request) -> list[str]:
-    """Where an index lists them, it stands for them."""
+    """The folder's shard files. If an index lists them, one path stands for them all."""
     if request.folder and _has_index(request):
         return [request.folder / "index"]
     wanted = [module for module in modules().values() if request.format in (None, module.NAME)]

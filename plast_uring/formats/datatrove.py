@@ -54,7 +54,7 @@ def _examine(path: str) -> "tuple[np.dtype[Any] | None, _Ends | None]":
             raise _misfit(path, size, metadata.path, int(lines[1]))
     if index := file.sidecar(".index"):
         if index.size % 8:
-            raise damaged(index.path, "its size is no multiple of 8")
+            raise damaged(index.path, "its size is not a multiple of 8")
         tokens = int.from_bytes(index.read(max(0, index.size - 8), 8), "little")
         own = _width(path, size, index.path, tokens)
         if width not in (None, own):

@@ -46,7 +46,7 @@ def describe(request: Request) -> Layout:
 
 def _dtype(path: str, magic: int, version: int) -> np.dtype[Any]:
     if magic not in _VARIANTS:
-        kind = f"holds {_NO_TOKENS[magic]} of llm.c, and no tokens" if magic in _NO_TOKENS else "lacks llm.c's header"
+        kind = f"holds {_NO_TOKENS[magic]} of llm.c, not tokens" if magic in _NO_TOKENS else "lacks llm.c's header"
         raise DataError(f"{path} {kind}. Name the shards with a glob, or pass split=.")
     if version != _VARIANTS[magic][0]:
         raise damaged(path, f"its header has version {version} in place of {_VARIANTS[magic][0]}")

@@ -83,7 +83,7 @@ def _parts_of(path: str) -> FileList:
         if number == before:
             raise DataError(f"{folder / other} and {part} are parts of two versions. Remove those of one.")
         if number > before + 1:
-            raise MissingError(f"part {before + 1} of {path} is missing, after {other}. Fetch it.")
+            raise MissingError(f"part {before + 1} of {path} is missing, after {other}. Download it.")
     return file_list.find(folder.paths_of(part for _, part in parts) or [path])
 
 
@@ -153,7 +153,7 @@ class _Indexes:
         return sizes // self.dtype.itemsize
 
     def _are_plain(self, source: FileList) -> NDArray[np.bool_]:
-        """Which are sound, with one sequence in each document. Only the others need a look of their own."""
+        """Which indexes are valid and have one sequence per document. Only the others must be checked one by one."""
         plain: NDArray[np.bool_] = self.listed == self.sequences
         counts = self.counts * plain
 
@@ -175,7 +175,9 @@ def _headers(files: FileList) -> tuple[np.dtype[Any], NDArray[np.int64], NDArray
     for n in np.flatnonzero((headers["magic"] != np.void(megatron_index.MAGIC)) | (files.sizes < _LENGTHS_AT))[:1]:
         if headers["magic"][n].tobytes().startswith(b"TNTIDX\0\0"):
             raise DataError(f"{files.paths[n]} is an old TNTIDX index. Write it again with Megatron's mmap builder.")
-        raise DataError(f"{files.paths[n]} is not Megatron's index. For bare tokens, pass format='raw' and dtype.")
+        raise DataError(
+            f"{files.paths[n]} is not a Megatron index. For files of raw tokens, pass format='raw' and dtype."
+        )
     dtype = dtype_of(files.paths, headers["version"], headers["type"])
     sequences, entries = (
         np.minimum(headers[key], np.uint64(2**58)).astype(np.int64) for key in ("sequences", "entries")

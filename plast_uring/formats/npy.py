@@ -36,8 +36,8 @@ def describe(request: Request) -> Layout:
     for mask in filter(None, (label_mask_of(shard.path) for shard, _ in found if request.mask)):
         if paths.exists(mask):
             raise DataError(
-                f"the mask {mask} lies beside a file with NumPy's header, and OLMo's have none. Write tokens and masks "
-                "with tofile(), or pass mask=None to ignore the masks."
+                f"the mask {mask} is named like OLMo's, but its tokens have a NumPy header, which OLMo's files do not. "
+                "Write tokens and masks with tofile(), or pass mask=None to ignore the masks."
             )
     dtype = raw.one_dtype([(shard.path, dtype) for shard, dtype in found])
     return Layout(NAME, dtype, Shards.of([shard for shard, _ in found]))

@@ -1,4 +1,4 @@
-"""Bare token files, such as nanoGPT's. Nothing in them tells their width, so the user must."""
+"""Bare token files, such as nanoGPT's: only ids, with no header. The user must say what type they have."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def whole_files(paths: Sequence[str], dtype: np.dtype[Any], request: Request, *,
         bare.check(files, dtype, width_is_known=request.dtype is None)
     for number in np.flatnonzero(files.sizes % dtype.itemsize)[:1]:
         raise DataError(
-            f"{paths[number]} has {files.sizes[number]} bytes, which is no whole number of {dtype} tokens. "
+            f"{paths[number]} has {files.sizes[number]} bytes, which is not a whole number of {dtype} tokens. "
             "It is truncated, or the dtype is wrong."
         )
     return Shards.plain(files, files.sizes // dtype.itemsize)
@@ -44,13 +44,13 @@ def one_dtype(found: Sequence[tuple[str, np.dtype[Any]]]) -> np.dtype[Any]:
 
 
 def told_dtype(found: Sequence[tuple[str, np.dtype[Any] | None]], request: Request) -> np.dtype[Any]:
-    """The type of bare files, some of which have their width told by a file beside them. Only the user has the sign."""
+    """The type of bare files. Metadata beside a file gives only its width, so `dtype` may still make it signed."""
     if known := [(path, dtype) for path, dtype in found if dtype is not None]:
         dtype = one_dtype(known)
         return request.dtype if request.dtype is not None and request.dtype.itemsize == dtype.itemsize else dtype
     if request.dtype is None:
         raise ArgumentError(
-            f"the width of the tokens in {found[0][0]} cannot be told from the file. Pass dtype='uint16' or "
+            f"{found[0][0]} does not record the type of its tokens. Pass dtype='uint16' or "
             "dtype='uint32' to open_dataset, or name the folder if it has a manifest.json."
         )
     return request.dtype
@@ -72,11 +72,13 @@ def describe(request: Request) -> Layout:
 def _refuse_strangers(files: Sequence[str], request: Request) -> None:
     """A glob such as `*` also finds logs and metadata, and any bytes pass for tokens."""
     if texts := [path for path in files if _TEXT.search(path)]:
-        raise DataError(f"{texts[0]} is named like text. Run pretokenize on it, or pass format='raw' for bare tokens.")
+        raise DataError(
+            f"{texts[0]} is named like text. Run pretokenize on it, or pass format='raw' if it does hold token ids."
+        )
     by_suffix = {os.path.splitext(path.rstrip("0123456789"))[1]: path for path in files}
     if len(by_suffix) > 1 and not request.by_name:
         one, other, *_ = by_suffix.values()
         raise ArgumentError(
-            f"{one} and {other} differ in their suffix, so one may hold no tokens. Narrow the glob, or pass "
+            f"{one} and {other} differ in their suffix, so one of them may not hold tokens. Narrow the glob, or pass "
             "format='raw' to read all as tokens."
         )

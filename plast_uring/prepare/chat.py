@@ -17,15 +17,15 @@ if TYPE_CHECKING:  # it needs jinja2, for which other jobs need not wait
 SETTINGS, COUNTS = "chat", "chat_counts"  # their keys in the manifest's `job`
 _SHOWN_CHARACTERS, _SHOWN_SPANS = 100, 20  # at each end of a text between markers, and of a conversation
 _NOTES = {
-    counts.SPELLED: "conversation(s) spell a marker, which stays text there",
-    counts.DROPPED_REASONING: "earlier answer(s) are without their reasoning, as the template leaves it out",
+    counts.SPELLED: "conversation(s) have a special token inside a message, which was tokenized as ordinary text",
+    counts.DROPPED_REASONING: "earlier answer(s) lost their reasoning, as the template leaves it out",
     counts.APPENDED_EOS: "conversation(s) got an EOS, as the template does not end the last answer",
     counts.LOST_NULLS: "conversation(s) had nulls removed from their tools or tool calls",
 }
 
 
 def encode(encoder: "ChatEncoder", batch: TextBatch) -> tuple[TextBatch, "Encoded"]:
-    """The batch comes back with the numbers of the rows that gave a document. All others are among its bad rows."""
+    """Encode rows of JSON. The batch that is returned lists the rows that gave a document, and the rest as bad."""
     numbers, rows, bad_rows = [], [], list(batch.bad_rows)
     for number, text in zip(batch.rows, batch.texts, strict=True):
         try:
@@ -55,16 +55,16 @@ def difference(found: Any, wanted: Any) -> str | None:
 def warn(counted: Mapping[str, int]) -> None:
     if count := counted.get(counts.LOST_NULLS):
         warnings.warn(
-            f"nulls were removed from the tools or tool calls of {count:,} conversation(s). Arrow gives each call the "
-            "keys of all others as nulls, so a null that you meant is gone too, and Arrow may have turned 1 into 1.0. "
-            "To keep them as they are, store tools and arguments as JSON strings.",
+            f"nulls were removed from the tools or tool calls of {count:,} conversation(s). Arrow adds a null for "
+            "every key that only other rows have, and we cannot tell those from nulls that you wrote. Arrow may also "
+            "have turned 1 into 1.0. To keep them as they are, store tools and arguments as JSON strings.",
             RuntimeWarning,
             stacklevel=1,
         )
 
 
 def first_conversation(folder: Path, tokenizer: Tokenizer) -> str:
-    """As it was stored, and as `inspect` shows it. What is long loses its middle."""
+    """The first document, as `inspect` shows it, with the middle of long texts left out."""
     data = open_dataset(folder)
     spans = marking.spans(tokenizer, data.document(0).tolist(), data.mask(0).tolist())
     for span in spans:

@@ -1,4 +1,8 @@
-"""Which task a free worker gets next."""
+"""Which task a free worker gets next.
+
+Most tasks are simply taken in order. A `Series` is harder: it is a file that can only be read from its start, such as
+a compressed one. A worker that joins it must first read past all earlier units, so it pays to keep workers on theirs.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -30,12 +34,13 @@ class _Handout:
 
     @property
     def wants_help(self) -> bool:
-        """Whether there will still be work once another worker has passed over all that lies behind."""
+        """Whether work would still be left once another worker has read up to the current place in the file."""
         return not self.running or self.left * _PASSING_SPEED > self.place * self.running
 
     def note(self, unit: Unit, result: Result) -> None:
         self.ended |= result.at_end
-        # A file that is packed tightly enough is read in one go, long before its text ends.
+        # Estimate the text's length from the share of the stored file that was read. A highly compressed file is read
+        # whole long before its text ends, and then we assume that a quarter of the text is done.
         self.length = int(unit.pieces[0].stop / (result.fraction if 0 < result.fraction < 1 else 0.25))
 
 

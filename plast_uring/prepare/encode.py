@@ -46,7 +46,7 @@ class JobSettings:
         return dataclasses.replace(tokenizer, **{name: getattr(self, name) for name in names})
 
     def chat_encoder(self, tools: Tools) -> Any:
-        """It takes long to make, and learns its template as it goes, so a worker keeps it."""
+        """The worker's `ChatEncoder`, or None without chat. It is kept: it is slow to make, and caches its probes."""
         if self.chat and self.fingerprint not in tools.chat_encoders:
             from ..tokenizer.chat.encoding import ChatEncoder
 

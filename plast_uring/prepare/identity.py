@@ -1,4 +1,4 @@
-"""Knowing a job again, and saying how another one differs."""
+"""Whether the output folder holds this same job, finished or not; and if it holds another, how the two differ."""
 
 import collections
 import dataclasses
@@ -60,12 +60,13 @@ def encoder(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def joined_encoder(earlier: dict[str, Any], now: dict[str, Any], refusal: str) -> dict[str, Any]:
-    """`now`, with the libraries of both. Raises if they encode differently. Release 0.1.0 has recorded neither."""
+    """Merge two `encoder` records, or raise if their libraries encode differently. Release 0.1.0 left it empty."""
     before = list(earlier.get("libraries", ()))
     if earlier.get("awkward_xxh3", now.get("awkward_xxh3")) != now.get("awkward_xxh3"):
         raise ArgumentError(
-            f"{refusal}: it was begun with {' and '.join(before)}, and {now['libraries'][0]} gives other ids for some "
-            "text with this tokenizer. Install that version of tokenizers, or start anew with overwrite=True."
+            f"{refusal}: it was begun with {' and '.join(before)}, and {now['libraries'][0]} gives different ids for "
+            "some text with this tokenizer. Install the earlier version of tokenizers, or start over with "
+            "overwrite=True."
         )
     return now | {"libraries": list(dict.fromkeys(before + now["libraries"]))} if now else now
 
@@ -131,7 +132,9 @@ def _modified(out: Path, files: Sequence[TextFile]) -> str | None:
 def to_append(out: Path, base: Manifest, wanted: Manifest, files: Sequence[TextFile]) -> list[TextFile]:
     """The files that the dataset does not have yet."""
     if change := chat.difference(base.job.get(chat.SETTINGS), wanted.job.get(chat.SETTINGS)):
-        raise ArgumentError(f"cannot append to {out}: it was made {change}. Do the same, or choose a new folder.")
+        raise ArgumentError(
+            f"cannot append to {out}: it was made {change}. Pass the same chat settings, or choose a new folder."
+        )
     for name in _MARKERS:
         if settings(base)[name] != settings(wanted)[name]:
             was = "" if name == "tokenizer" else f" ({getattr(base, name)})"
@@ -157,8 +160,8 @@ def to_append(out: Path, base: Manifest, wanted: Manifest, files: Sequence[TextF
         if known not in recorded and known[0] in absent:
             raise DataError(
                 f"cannot append {file.path}: {out} has an input of that name with other content, so it may have "
-                "changed, and its documents would be there twice. If it is a new file, name the earlier one too, "
-                "rename it, or choose a new folder."
+                "changed, and its documents would be there twice. If it is a different file, rename it, pass the "
+                "earlier one among the inputs too, or choose a new folder."
             )
         if known in recorded and (column := recorded[known].get("column")) != entry(file)["column"]:
             raise ArgumentError(f"cannot append {file.path}: {out} has it already, with the text_column {column!r}.")

@@ -36,12 +36,13 @@ from .tasks import Result
 
 
 def run(inputs: Any, out: arguments.PathLike, options: Options, *, shows_summary: bool = True) -> Summary:
-    """If the caller shows no summary, warnings tell of what was guessed or passed over."""
+    """Run a job. Without `shows_summary`, guessed columns and skipped files are reported as warnings."""
     if not remote.is_remote(out):
         return _run(inputs, out, options, shows_summary)
     if options.task:
         raise ArgumentError(
-            "the parts of a job with task need a folder that all of them can lock, not a URL. Copy it later."
+            "a job with task cannot write to a URL, as its parts must lock a shared folder. Write to a folder, and "
+            "upload that afterwards."
         )
     with output.staged(out, options.storage_options, options.overwrite) as (folder, url):
         summary = _run(inputs, folder, options, shows_summary, url)
@@ -157,7 +158,7 @@ class _Job:
             column = options.reading.text_column
             self._chat = chat_settings.resolve(options.chat, self._tokenizer_files, self.tokenizer, column)
         self._describe()
-        # Overwriting does not undo what this very job has completed: as another part, or as it was killed.
+        # Even with overwrite, keep a dataset that this same job completed in another part, or before it was killed.
         anew = options.overwrite and not options.task and not destination.is_installing()
         if has_dataset and not os.path.exists(self._work) and (content := self._finished(anew)):
             return self._done_already(content)  # without a write, so the folder may be read-only
@@ -263,7 +264,7 @@ class _Job:
             if not options.overwrite or (self._part is not None and self._destination.has_other_parts(self._part)):
                 raise ExistsError(
                     f"{self._out} holds the unfinished work of another job: {change}. Run that job as it was, choose "
-                    "another folder, or, once it has stopped, start anew with overwrite=True (--overwrite)."
+                    "another folder, or, once it has stopped, start over with overwrite=True (--overwrite)."
                 )
             journal.discard()
             earlier = None
@@ -277,13 +278,13 @@ class _Job:
         )
 
     def _settle_encoder(self, begun_with: dict[str, Any] | None) -> dict[str, Any]:
-        """See that this process's libraries encode as those of the earlier work did, and note all in the manifest."""
+        """Check that our libraries give the same ids as those of the earlier work, and list both in the manifest."""
         own = identity.encoder(self.wanted.tokenizer)
         may_start_anew = self._options.overwrite and self._part is None
         if begun_with and may_start_anew and begun_with["awkward_xxh3"] != own["awkward_xxh3"]:
             self.journal.discard()
             begun_with = None
-        own = identity.joined_encoder(begun_with or {}, own, f"cannot go on with the job in {self._out}")
+        own = identity.joined_encoder(begun_with or {}, own, f"cannot resume the job in {self._out}")
         if self._base:
             own = identity.joined_encoder(self._base.tokenizer, own, f"cannot append to {self._out}")
         self.wanted = dataclasses.replace(self.wanted, tokenizer=self.wanted.tokenizer | own)

@@ -28,7 +28,7 @@ class Journal:
         self.finished: dict[str, Result] = {}
 
     def job(self) -> dict[str, Any] | None:
-        """What `begin` was given by the job whose work lies here. Empty if this release cannot read that."""
+        """The settings of the unfinished job. None if there is no such job, and empty if we cannot read its record."""
         path = self._work / publish.JOB_FILE
         with trying_to(f"read {path}"):
             try:
@@ -96,7 +96,7 @@ class Journal:
         del self.finished[name]
 
     def refuse(self, names: Iterable[str]) -> None:
-        """Note inputs that the user has been told to mend, and which may therefore change."""
+        """Note inputs that caused an error. The user will fix them, so they may differ when the job is resumed."""
         with contextlib.suppress(OSError), open(self._work / _REFUSED, "a") as file:
             file.writelines(json.dumps(name) + "\n" for name in names)
 

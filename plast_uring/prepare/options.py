@@ -79,12 +79,12 @@ def check(given: dict[str, Any]) -> Options:
     if options.chat and options.tokenizer is None:
         raise ArgumentError("chat needs a tokenizer to render conversations with. Pass one, or leave chat out.")
     if options.overwrite and options.append:
-        raise ArgumentError("overwrite and append exclude each other. Pass one of them.")
+        raise ArgumentError("overwrite and append cannot be used together. Pass one of them.")
     if options.shuffle_documents is not None and (options.append or options.task):
         other, remedy = (
             ("append", "Pass all inputs and overwrite") if options.append else ("task", "Use executor='ray'")
         )
-        raise ArgumentError(f"shuffle_documents needs the whole corpus, so it cannot go with {other}. {remedy}.")
+        raise ArgumentError(f"shuffle_documents needs the whole corpus, so it cannot be used with {other}. {remedy}.")
     return options
 
 
@@ -112,7 +112,8 @@ def check_for_iterable(options: Options) -> None:
         raise ArgumentError("an iterable has no splits. Leave split out, and pass the rows of the one that you want.")
     if options.reading.separator is not None:
         raise ArgumentError(
-            "separator parts the text of files, and each item of an iterable is one document. Pass paths."
+            "separator splits files into documents, but each item of an iterable is one document already. Leave "
+            "separator out, or pass the files' paths."
         )
     if options.task or options.on_ray:
         raise ArgumentError(

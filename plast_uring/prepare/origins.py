@@ -1,7 +1,7 @@
 """Keeping track of the row that each document came from.
 
-A unit cannot know the numbers of its rows, if it begins in the middle of a file. So it notes them as it counts them,
-and the job puts them right at its end. The shuffle's keys then tell where each document went.
+A unit that begins in the middle of a file does not know how many rows lie before it. So it counts rows from its own
+start, and the job adds the offsets at the end. After a shuffle, a document's key gives its number before the shuffle.
 """
 
 import dataclasses

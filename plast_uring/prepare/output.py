@@ -1,7 +1,7 @@
 """The output of a job: what may be in it already, and how a job goes on if it is a URL.
 
-For a URL the job runs in a local folder. That starts with the manifest that the URL has, so the job treats it like
-the dataset itself. It lasts until the upload is complete, so a job that is run again goes on where it stopped.
+For a URL, the job runs in a local folder, which is then uploaded. The folder starts with a copy of the URL's manifest,
+so `append` and `overwrite` see the existing dataset. It is kept until the upload is complete, so the job can resume.
 """
 
 import contextlib
@@ -83,9 +83,9 @@ def _upload(folder: Path, destination: RemoteDestination) -> None:
     here = wanted.intersection(os.listdir(folder))
     if lost := wanted.difference(here, there):
         raise ExistsError(
-            f"{destination.place} has lost {min(lost)}. Write the whole dataset again, with overwrite=True."
+            f"{destination.place} is missing {min(lost)}. Write the whole dataset again, with overwrite=True."
         )
     remove = native.leftovers(there, wanted)
     if manifest.NAME in there and (remove or any(map(native.is_shard_file, here.intersection(there)))):
-        remove.insert(0, manifest.NAME)  # so that nobody opens shards of the two as one dataset
+        remove.insert(0, manifest.NAME)  # so that nobody can open a mix of old and new shards
     destination.upload([folder / name for name in (*sorted(here), manifest.NAME)], remove)

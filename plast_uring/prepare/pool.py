@@ -26,7 +26,7 @@ _PROGRAM = (
 
 
 def usable_cores() -> int:
-    """A cgroup's quota, such as that of a Kubernetes pod, hides none of the machine's cores."""
+    """The cores that we may run on, limited by a cgroup's CPU quota: a Kubernetes pod sees all of the machine's."""
     return math.ceil(min(len(os.sched_getaffinity(0)), machine.cpu_quota()))
 
 

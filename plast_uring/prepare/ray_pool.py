@@ -11,11 +11,11 @@ from . import tasks
 from .dispatcher import Dispatcher
 from .tasks import Result, Task
 
-_ATTEMPTS = 4  # of one task. If it loses that many workers, it is the likely cause
+_ATTEMPTS = 4  # for one task. If that many workers die on it, the task is the likely cause
 
 
 class _Actor:
-    """Actors and not Ray's tasks, because a worker keeps its tokenizer, and its place in a compressed file."""
+    """One worker. It is an actor so that it keeps its tokenizer, and its place in a compressed file, between tasks."""
 
     def start(self, definition: bytes | None) -> PlastError | None:
         os.environ.update(tasks.ONE_THREAD)
@@ -79,8 +79,8 @@ class RayPool:
                     if losses[key] >= _ATTEMPTS * (1 if task else len(self._actors)):
                         raise WorkerError(
                             f"Ray lost a worker {losses[key]} times while it {task.doing if task else 'started'}: "
-                            f"{' '.join(str(error).split())} See that each machine has plast_uring and enough memory. "
-                            "Then run the job again."
+                            f"{' '.join(str(error).split())} Check that each machine has plast_uring and enough "
+                            "memory. Then run the job again."
                         ) from None
                     again += [task] if task else []
                     ray.kill(self._actors[number])

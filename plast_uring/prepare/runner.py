@@ -45,7 +45,9 @@ class Runner:
         if lost := [result for result in tokenized if undealt.intersection(_shard_files(result)) - result.files.keys()]:
             for result in lost:
                 journal.forget(result.name)
-            raise DataError(f"{settings.folder} has lost files of the shuffle. Run the job again, which remakes them.")
+            raise DataError(
+                f"{settings.folder} has lost temporary files of the shuffle. Run the job again to remake them."
+            )
         list(self._run("Shuffling 1/2", deals))
         for result in tokenized:  # so that the disk holds the tokens twice at most
             journal.release(result, _shard_files(result))

@@ -40,7 +40,7 @@ class Summary:
         how = "Already done" if self.already_done else f"Done{rate}" if self.complete else f"Part done{rate}"
         source = f" from {self.files:,} file(s)" if self.files else ""
         libraries = f" ({', '.join(self.libraries)})" if self.libraries else ""
-        markers = "the chat template writes the markers" if self.chat else f"BOS {self.bos}, EOS {self.eos}"
+        markers = "special tokens come from the chat template" if self.chat else f"BOS {self.bos}, EOS {self.eos}"
         lines = [
             f"{how}: {self.out}",
             f"  {self.tokens:,} {self.dtype} tokens in {self.shards:,} shard(s){'' if self.complete else ' so far'}",
@@ -51,14 +51,14 @@ class Summary:
             f"  {line}" for line in (chat.summary(self.chat, self.tokens, self.first_conversation) if self.chat else ())
         )
         for column, count in list(self.inferred_columns.items())[:_LISTED_FILES]:
-            lines.append(f"  {count:,} file(s) have no column 'text', so {column!r} was taken")
+            lines.append(f"  {count:,} file(s) have no column 'text', so {column!r} was used")
         if self.bad_rows:
             lines.append(f"  {self.bad_rows:,} bad row(s) skipped" + (f": see {self.report}" if self.report else ""))
         if self.reused_units:
-            lines.append(f"  went on from {self.reused_units:,} finished unit(s)")
+            lines.append(f"  resumed with {self.reused_units:,} unit(s) of work already finished")
         if not self.complete:
-            lines.append("  the dataset is complete once all parts are")
-        lines += (f"  passed over: {path}" for path in self.passed_over[:_LISTED_FILES])
+            lines.append("  the dataset will be complete once the other parts have finished")
+        lines += (f"  skipped file: {path}" for path in self.passed_over[:_LISTED_FILES])
         if len(self.passed_over) > _LISTED_FILES:
             lines.append(f"  and {len(self.passed_over) - _LISTED_FILES:,} more, which --json lists")
         return "\n".join(map(printable, lines))

@@ -31,7 +31,7 @@ class Result:
     bad_rows: int = 0
     lines: list[int] = field(default_factory=list)  # in each piece
     at_end: bool = True  # of the file that was read last
-    fraction: float = 1  # of that file, which lies behind
+    fraction: float = 1  # the share of that file that has been read
     chat_counts: dict[str, int] = field(default_factory=dict)
     spelled: dict[str, int] = field(default_factory=dict)  # the counts of a `spelling.Sample`
     by_fastokens: bool = False
@@ -39,7 +39,7 @@ class Result:
 
 
 class Tools:
-    """What a worker keeps from task to task."""
+    """What a worker keeps from task to task: its tokenizer, and its place in the file that it last read."""
 
     def __init__(self, definition: bytes | None) -> None:
         if definition is not None:
@@ -55,7 +55,7 @@ class Tools:
 class Task(Protocol):
     @property
     def name(self) -> str:
-        """The same in every run of the job, and another wherever the output would be."""
+        """Identifies the task's output: the same in every run of the job, and different if the output would differ."""
 
     @property
     def size(self) -> int:

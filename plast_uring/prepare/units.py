@@ -24,9 +24,10 @@ _FEW_FILES = 64
 
 @dataclass(frozen=True)
 class Series:
-    """The units of a file whose length shows only as it is read. They go on until one of them meets the end.
+    """The units of a file whose text has an unknown length, such as a compressed one.
 
-    A worker passes over the text before its unit, and keeps its place for the next. So no text has to travel.
+    Unit n covers the n-th `unit_bytes` of text, and units are handed out until one reaches the file's end. Each worker
+    reads the file itself and discards the text before its unit, so no text has to be sent between processes.
     """
 
     settings: JobSettings
@@ -74,7 +75,7 @@ def cut(files: Sequence[TextFile], settings: JobSettings) -> list[Unit | Series]
     seen: collections.Counter[str] = collections.Counter()
 
     def name(content: object) -> str:
-        """By content and not by number, so that the other files' units stay valid when one file is mended."""
+        """A hash of the unit's input, not its number, so that fixing one file leaves the other files' units valid."""
         digest = xxhash.xxh3_128_hexdigest(ascii((settings.fingerprint, content)).encode())
         seen[digest] += 1  # a list may name a file twice
         return f"{digest}-{seen[digest]}"

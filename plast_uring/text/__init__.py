@@ -1,1 +1,1 @@
-"""Documents in: a reader for each text format."""
+"""Reading documents from text files. Each format has a reader; `base.py` says what one must offer."""

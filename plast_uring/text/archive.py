@@ -21,7 +21,7 @@ from . import base, delimited, dict_rows, json_array, jsonl, opening, plain, who
 from .base import BadRow, LazyBatch, Piece, Reading, RowProblem, TextFile
 
 NAME = "tar"
-_MAX_HELD_BYTES = 2**20  # of a member that waits for the rest of its sample. A larger one is no metadata
+_MAX_HELD_BYTES = 2**20  # of a member held until its sample ends. A larger one is taken for data, and read at once
 _MAX_DEPTH = 4  # of archives within archives
 
 
@@ -72,7 +72,9 @@ class _Walk:
             for member in () if is_served else held:
                 yield from self._documents(member)
             for name in () if is_served or held else unknown:
-                yield RowProblem(f"the format of its member {name} cannot be told", "If it is text, pass text_format")
+                yield RowProblem(
+                    f"the format of its member {name} is not recognised", "If it is text, pass text_format"
+                )
 
     def _is_second_choice(self, member: _Member) -> bool:
         if self._reading.text_format or member.text.stored_bytes > _MAX_HELD_BYTES:
@@ -82,7 +84,7 @@ class _Walk:
     def _members(self, stream: io.BufferedReader, above: str, depth: int) -> Iterator[_Member]:
         place = f"{self._file.path}/{above}".removesuffix("/")
         if depth > _MAX_DEPTH:
-            raise DataError(f"{place} lies within {depth} archives. Unpack the outer ones.")
+            raise DataError(f"{place} is nested in {depth} archives. Unpack the outer ones.")
         for name, size, content in _files_in(stream, place):
             if any(step.startswith((".", "__MACOSX")) for step in name.split("/")) or finder.is_side_file(name):
                 continue
@@ -155,12 +157,12 @@ def _files_in(stream: io.BufferedReader, place: str) -> Iterator[tuple[str, int,
     may_end = False
 
     def damage(reason: object) -> DataError:
-        return DataError(f"{place} is cut off or damaged (tar: {reason}). Fetch or write it again.")
+        return DataError(f"{place} is cut off or damaged (tar: {reason}). Download or write it again.")
 
     class Header(tarfile.TarInfo):
         @classmethod
         def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-            """The library takes a damaged or missing header for the archive's end. Only one of zeros says that."""
+            """`tarfile` treats a damaged or missing header as the archive's end. We accept only a header of zeros."""
             nonlocal may_end
             try:
                 header, may_end = super().fromtarfile(archive), False

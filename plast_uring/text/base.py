@@ -1,10 +1,14 @@
 """What a reader of a text format works with.
 
-A reader is a module with `NAME`, `examine`, `pieces` and `lazy_batches`, and a line in `corpus.py`:
+A file is split into pieces, so that several workers can share it. A piece is a range of places. Each format chooses
+what a place counts, such as bytes of text in JSON Lines, or rows in Parquet.
 
-- `examine(file, stream, column)` completes the `TextFile`. An archive gets the whole `Reading`.
-- `pieces(file, piece_bytes)` cuts it. It is absent, or gives None, where the places to cut show only as it is read.
-- `lazy_batches(piece)` yields the batches from `piece.entry` on. It may run past `piece.stop`.
+A reader is a module with a `NAME`, a line in `corpus.py`, and these functions:
+
+- `examine(file, stream, column)` looks at the file's start, and returns the `TextFile` with its column and dialect
+  filled in. The reader of archives gets the whole `Reading` in place of `column`.
+- `pieces(file, piece_bytes)` splits the file. If that takes reading all of it, the function is absent or returns None.
+- `lazy_batches(piece)` yields batches of rows from `piece.entry` on. It may run past `piece.stop`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -30,7 +34,7 @@ class Reading:
     document_per: str = "file"
     encoding: str | None = None
     separator: str | None = None
-    fields: tuple[str, ...] = ()  # of whole rows, which are then read in place of a column; any may be missing
+    fields: tuple[str, ...] = ()  # for chat: read these fields of each row, and not one column; any may be missing
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class TextFile:
     measured: bool = True  # whether the estimate is close; that of a compressed file may be far off
     seekable: bool = True  # whether its bytes are the text's: no compression, and UTF-8
     encoding: str = "utf-8"
-    column: tuple[str, ...] = ()  # the way to it, through nested fields
+    column: tuple[str, ...] = ()  # the path to the text through nested fields, such as ("page", "body")
     dialect: tuple[Any, ...] = ()  # what else its reader has found out
     fields: tuple[str, ...] = ()  # where whole rows are read in place of a column: see whole_rows.py
 
@@ -66,7 +70,7 @@ def whole(file: TextFile) -> Piece:
 class RowProblem(Exception):
     """Why a row gives no document. Its reader adds the row's number."""
 
-    def __init__(self, reason: str, remedy: str = "Mend or remove it") -> None:
+    def __init__(self, reason: str, remedy: str = "Fix or remove it") -> None:
         self.reason = reason
         self.remedy = remedy
 
@@ -110,7 +114,7 @@ def undecodable(error: UnicodeDecodeError, encoding: str) -> RowProblem:
 
 
 def decoded(line: bytes, encoding: str) -> str:
-    """`line` is UTF-8 by now, and the file was read as `encoding`. Files get joined, so any line may have a mark."""
+    """Decode a line, dropping a byte-order mark: joined files have them mid-file. `encoding` is for the message."""
     if len(line) > MAX_DOCUMENT_BYTES:
         raise too_long()
     try:
@@ -120,7 +124,7 @@ def decoded(line: bytes, encoding: str) -> str:
 
 
 def checked(text: str, encoding: str | None = None) -> str:
-    """A text that a tokenizer takes. Pass the `encoding` where undecodable bytes have become surrogates."""
+    """Raise unless the text is valid Unicode and short enough. Pass `encoding` if bad bytes became surrogates."""
     try:
         size = len(text) if text.isascii() else len(text.encode())
     except UnicodeEncodeError as error:
@@ -134,7 +138,7 @@ def checked(text: str, encoding: str | None = None) -> str:
 
 
 def gather(rows: Iterable[Row], fraction: Callable[[], float]) -> Iterator[LazyBatch]:
-    """Batches for a format that has to be parsed to be passed over. A place counts characters and rows."""
+    """Group parsed rows into batches, for formats that cannot skip rows unparsed. Places count characters and rows."""
     batch, first, place = TextBatch([], [], []), 0, 0
     for row in rows:
         if isinstance(row, BadRow):

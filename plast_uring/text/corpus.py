@@ -59,7 +59,7 @@ def examine_all(paths: Sequence[str], reading: Reading) -> list[TextFile]:
 
 
 def examine(path: str, reading: Reading, *, sampled: bool = True) -> TextFile:
-    """Pass `sampled=False` where the file need not be known again: at a URL a sample takes many requests."""
+    """Find a file's format and column. `sampled=False` skips `sample_xxh3`, which takes many requests at a URL."""
     status = File.at(path).status
     if shard := tables.table_at(path):
         path, status = shard.file
@@ -101,14 +101,14 @@ def examine(path: str, reading: Reading, *, sampled: bool = True) -> TextFile:
 
 
 def _format(path: str, text: opening.TextReader, reading: Reading) -> str:
-    """By the content where that is sure, else by the user's word, else by the name."""
+    """The format: from the first bytes of a binary file, else from `text_format`, else from the content or name."""
     start = text.unpacked.peek()
     binary, remedy = signatures.explain(start, _BY_MAGIC), signatures.explain(start)
     by_suffix = opening.format_by_name(path)
     if binary in (parquet.NAME, arrow.NAME) and text.compression:
-        remedy = f"It is {binary} within {text.compression}: unpack it first"
+        remedy = f"It is {binary} compressed with {text.compression}: decompress it first"
     elif not binary and by_suffix in _BY_MAGIC.values():
-        remedy = remedy or "It is empty or damaged: fetch or write it again"
+        remedy = remedy or "It is empty or damaged: download or write it again"
     if remedy:
         raise DataError(f"cannot read {path}. {remedy}.")
     if binary:
@@ -116,13 +116,16 @@ def _format(path: str, text: opening.TextReader, reading: Reading) -> str:
     head, name = text.head(), reading.text_format
     if name is None and json_array.LOOKS_LIKE_JSON.match(head):
         if by_suffix not in (None, "json"):
-            raise DataError(f"{path} is named like {by_suffix} but begins like JSON. Pass either as text_format.")
+            raise DataError(
+                f"{path} is named like {by_suffix} but begins like JSON. Pass text_format='json' or "
+                f"text_format={by_suffix!r}."
+            )
         name = "json"
     name = name or by_suffix or ("json" if not head else plain.NAME if plain.dialect(reading) != ("file",) else None)
     if name is None:
         raise DataError(
             f"cannot tell the format of {path}. Pass one of {', '.join(map(repr, TEXT_FORMATS))} as text_format, "
-            "or, if the file is no part of the corpus, leave it out."
+            "or, if the file is not part of the corpus, leave it out."
         )
     if name == "json":
         return json_array.NAME if json_array.SPANS_LINES.match(head) else jsonl.NAME
@@ -144,7 +147,7 @@ def _sample(path: str, size: int) -> str:
 
 
 def stamp(file: TextFile) -> int:
-    """The time of its last change, where only that would show one: the sample covers all of a small file."""
+    """The file's modification time, or 0 if the file is so small that `sample_xxh3` covers all of it."""
     return file.modified_ns if file.size > _FULLY_SAMPLED_BYTES else 0
 
 
@@ -221,7 +224,7 @@ class PieceReader:
 
     @property
     def fraction(self) -> float:
-        """How much of the stream lies behind."""
+        """The share of the file that has been read."""
         return 1 if self._next is None else self._next.fraction
 
     def close(self) -> None:

@@ -177,7 +177,7 @@ def lazy_batches(piece: Piece) -> Iterator[LazyBatch]:
 
 
 def with_long_fields(batches: Iterator[_T]) -> Iterator[_T]:
-    """The library's limit is global, so the last thread that has parsed puts it back for the rest of the process."""
+    """Raise `csv`'s limit on field size while each batch is parsed. It is global, so the last thread restores it."""
     while True:
         with _limit_lock:
             _limits.append(csv.field_size_limit(base.MAX_DOCUMENT_BYTES))

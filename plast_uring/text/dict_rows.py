@@ -52,7 +52,7 @@ def text_of(row: Any, column: Way, encoding: str | None = None) -> str:
         names = row if isinstance(row, Mapping) else ()
         alike = [name] if name in names else [other for other in names if same_name(str(other), name)]
         if len(alike) != 1:
-            raise RowProblem(f"it has no field {'.'.join(column)!r}", "Mend or remove it, or pass text_column")
+            raise RowProblem(f"it has no field {'.'.join(column)!r}", "Fix or remove it, or pass text_column")
         row = row[alike[0]]
     if not isinstance(row, str):
         raise RowProblem(f"its field {'.'.join(column)!r} is {'null' if row is None else 'not a string'}")

@@ -1,4 +1,4 @@
-"""The files of a corpus: the finder's walk, told what it needs to know of formats and contents."""
+"""Finding the files of a corpus. `files/finder` has the rules, and `_Formats` answers its questions on content."""
 
 import contextlib
 import errno
@@ -120,7 +120,7 @@ class _Formats:
     def has_documents(self, path: str, like: str | None) -> bool | None:
         try:
             column = (file := self._examine(path)).column
-        except (ArgumentError, DataError) as error:  # that remedy is given where the rows are sound, and none is text
+        except (ArgumentError, DataError) as error:  # an error that asks for text_column means valid rows with no text
             return False if "text_column" in str(error) else None
         if self.reading.fields:
             try:

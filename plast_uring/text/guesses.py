@@ -1,4 +1,4 @@
-"""Telling the user of a column that was taken for want of one named `text`."""
+"""Telling the user which column was guessed, where a file has none named `text`."""
 
 import collections
 from collections.abc import Iterable
@@ -17,6 +17,6 @@ def warn(place: str, names: Iterable[str]) -> None:
     """For a caller that shows no summary."""
     if listed := [repr(name) for name in names]:
         finder.warn(
-            f"{place} has rows without a column 'text', so {finder.some_of(listed)} was taken. Pass text_column to "
+            f"{place} has rows without a column 'text', so {finder.some_of(listed)} was used. Pass text_column to "
             "confirm or change that."
         )

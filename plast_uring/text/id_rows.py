@@ -1,4 +1,7 @@
-"""Rows of ids from an iterable. Each travels to a worker as a text: its ids as uint32, with a character for a byte."""
+"""Rows of ids from an iterable, for `tokenizer=None`.
+
+To reach the workers by the same path as text, each row is packed into a string: its ids as uint32, read as Latin-1.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -36,17 +39,21 @@ class IdRows:
     def _text(self, row: Any, column: str, max_id: int) -> str:
         if isinstance(row, Mapping):
             if column not in row:
-                raise RowProblem(f"it has no field {column!r}", "Mend or remove it, or name the ids as text_column")
+                raise RowProblem(
+                    f"it has no field {column!r}", "Fix or remove it, or pass the field with the ids as text_column"
+                )
             row = row[column]
         try:
             ids = np.asarray(row)
         except (ValueError, TypeError):
             ids = np.asarray(None)
         if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
-            raise RowProblem("it is not a flat row of integers", "Mend or remove it; for text, pass a tokenizer")
+            raise RowProblem("it is not a flat row of integers", "Fix or remove it; for text, pass a tokenizer")
         low, high = (int(ids.min()), int(ids.max())) if len(ids) else (0, 0)
         if low < 0 or high > max_id:
-            raise RowProblem(f"it has the id {low if low < 0 else high}, and its dtype holds 0 to {max_id}")
+            raise RowProblem(
+                f"it has the id {low if low < 0 else high}, and the dataset's dtype holds only 0 to {max_id}"
+            )
         if 4 * len(ids) > base.MAX_DOCUMENT_BYTES:
             raise base.too_long()
         self.highest_id = max(self.highest_id, high)

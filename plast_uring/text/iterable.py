@@ -71,7 +71,7 @@ def _rows_of_file(lines: Iterator[Any], name: str) -> Iterator[Any]:
     )
     if by_name == plain.NAME or (by_name is None and not is_other):
         return lines
-    raise ArgumentError(f"the lines of {name} are not its documents. Pass its path in place of the open file.")
+    raise ArgumentError(f"{name} cannot be read line by line. Pass its path in place of the open file.")
 
 
 def _parsed(line: str | bytes) -> Any:

@@ -1,6 +1,6 @@
 """JSON that is not one object to a line: an array of objects or strings, or indented objects one after another.
 
-ijson is no faster at this. It refuses NaN, names no line, and turns a lone surrogate into other text without a word.
+We do not use ijson: it is no faster here, refuses NaN, gives no line numbers, and silently alters lone surrogates.
 """
 
 import dataclasses
@@ -123,5 +123,5 @@ class Items:
         near = self._buffer[self._at : self._at + 30]
         return DataError(
             f"{self._place()}: it is not valid JSON ({reason}) at {repr(near) if near else 'the end of the file'}. "
-            "Mend the file, or fetch it again if it is cut off."
+            "Fix the file, or download it again if it is cut off."
         )

@@ -1,4 +1,4 @@
-"""Formats with a document on each line. A place is a byte of the text, and a line lies where it starts."""
+"""Formats with a document on each line. Places count bytes, and a line belongs to the piece where it starts."""
 
 import functools
 import io

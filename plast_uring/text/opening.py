@@ -68,7 +68,7 @@ def open_stored(path: str) -> io.BufferedReader:
     if remote.is_url(path) and isinstance(known := File.at(path).status, Object):
         whole = not path.endswith((".parquet", ".pq"))  # what follows one column is not wanted
         return io.BufferedReader(ObjectReader(known, read_ahead=whole), HEAD_BYTES)
-    # Each lane of a stream may be in the middle of a file. Three quarters of the allowance are left for the program.
+    # A TextStream may be reading many files at once. We hold at most a quarter of `ulimit -n` open, and reopen others.
     if len(_open_files) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
         return io.BufferedReader(_Reopened(path), HEAD_BYTES)
     _open_files.add(file := io.FileIO(path))
@@ -97,7 +97,7 @@ class TextReader(NamedTuple):
 
 @contextmanager
 def open_text(path: str, encoding: str | None) -> Iterator[TextReader]:
-    """Only a byte-order mark beats `encoding`."""
+    """Open a file as UTF-8 text, decompressing and recoding as needed. A byte-order mark overrides `encoding`."""
     with open_stored(path) as stored:
         size = stored.seek(0, os.SEEK_END)
         stored.seek(0)
@@ -108,7 +108,7 @@ def text_in(stored: io.BufferedReader, size: int, path: str, encoding: str | Non
     """For an open file, or a member of an archive."""
     compression = signatures.compression_of(stored.peek())
     if not compression and size < _MAGIC_BYTES and COMPRESSED_SUFFIX.search(path):
-        raise DataError(f"{path} is cut off: it has only {size} bytes. Fetch or write it again.")
+        raise DataError(f"{path} is cut off: it has only {size} bytes. Download or write it again.")
     unpacked = buffered(_unpack(stored, compression, path)) if compression else stored
     encoding = charsets.codec_of(unpacked.peek(), encoding).name.removesuffix("-sig")
     reader = unpacked if encoding == "utf-8" else buffered(_recode(unpacked, encoding, path))
@@ -154,9 +154,9 @@ def _unpack(stored: io.BufferedReader, compression: str, path: str) -> Iterator[
             except MemoryError:
                 raise
             except Exception as error:  # each library has a type of its own
-                raise DataError(f"{path} is damaged ({compression}: {error}). Fetch or write it again.") from None
+                raise DataError(f"{path} is damaged ({compression}: {error}). Download or write it again.") from None
             if ended and not text and not decompressor.eof:
-                raise DataError(f"{path} is cut off: its {compression} data has no end. Fetch or write it again.")
+                raise DataError(f"{path} is cut off: its {compression} data has no end. Download or write it again.")
             data = b""
             yield text
         data = decompressor.unused_data

@@ -87,7 +87,7 @@ def _parted(text: opening.TextReader, separator: bytes) -> Iterator[base.Row]:
     for _, data in lines.runs(text.reader):
         for stored in [None] if data is None else data.splitlines():
             number += 1
-            # Files get joined, so any line may have a mark. To decode each line would halve the speed.
+            # Joined files have byte-order marks mid-file. Decoding each line to drop them would halve the speed.
             line = stored.removeprefix(codecs.BOM_UTF8) if stored else b""
             if stored is not None and (bare := line.strip()) == separator:
                 if held:

@@ -38,12 +38,12 @@ def _rows(path: str, reader: io.BufferedReader) -> Iterator[base.Row]:
         while left > 0 and (body := reader.read(min(left, base.MAX_DOCUMENT_BYTES))):
             left -= len(body)
         if left:
-            raise DataError(f"{path} is cut off or damaged at record {number}. Fetch it again.")
+            raise DataError(f"{path} is cut off or damaged at record {number}. Download it again.")
         if kind in _ABOUT_THE_CRAWL:
             continue
         if kind != b"conversion" and not header.get(b"content-type", b"").startswith(b"text/plain"):
             remedy = "Use the crawl's WET files, or extract the text first"
-            yield RowProblem("it is a page as it was fetched, and not its text", remedy).at(number)
+            yield RowProblem("it is a raw web page, not extracted text", remedy).at(number)
         elif is_too_long:
             yield base.too_long().at(number)
         else:

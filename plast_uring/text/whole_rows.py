@@ -1,7 +1,8 @@
-"""Rows with many fields, such as conversations. Each travels as its JSON, in the place of a document's text.
+"""Rows of which several fields are needed, such as conversations.
 
-A reader gives such rows for a `TextFile` that has `fields`. This module is also the reader of them for all tables.
-A place is a row there, and reading can begin with each of a table's sections.
+Each row is passed on as a JSON string, where a document's text would be. Every reader does that for a `TextFile` that
+has `fields`. For formats with columns, this module is itself the reader. Its places count rows, and reading can begin
+at the start of any of a table's sections.
 """
 
 import dataclasses
@@ -45,7 +46,7 @@ def dump(row: Any, fields: tuple[str, ...], from_arrow: bool = False) -> str:
     try:
         return base.checked(_dumps({name: row[name] for name in fields if name in row} | {FROM_ARROW: from_arrow}))
     except (TypeError, ValueError, RecursionError) as error:
-        raise RowProblem(f"JSON cannot hold it ({error})") from None
+        raise RowProblem(f"it cannot be written as JSON ({error})") from None
 
 
 def examine(file: TextFile) -> TextFile:

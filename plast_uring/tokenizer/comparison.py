@@ -113,10 +113,10 @@ def _difference(sample: Sample) -> DataError:
     what = f"the test text {text}" if sample.place is None else f"the document {text} (in {sample.place})"
     if sample.is_fast:
         return DataError(
-            f"fastokens and tokenizers give different ids for {what}. {WITHOUT_FASTOKENS}. Then tokenizers encodes "
-            "everything, also what fastokens has done of this job."
+            f"fastokens and tokenizers give different ids for {what}. {WITHOUT_FASTOKENS}. That uses only tokenizers, "
+            "and redoes the work that fastokens has done."
         )
     return DataError(
-        f"a worker's tokenizers gives other ids than this process's for {what}. Install the same version of tokenizers "
+        f"a worker and the main process get different ids for {what}. Install the same version of tokenizers "
         "on all machines, and run the job again."
     )

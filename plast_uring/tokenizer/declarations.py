@@ -10,7 +10,7 @@ from ..errors import DataError
 from .byte_level import added_token
 from .tokenizer_files import TokenizerFiles, read_file, read_object
 
-_MARKER = re.compile(r"<.+>|\[.+\]")  # an added token such as a run of spaces is none, though templates have it
+_MARKER = re.compile(r"<.+>|\[.+\]")  # so not an added token such as a run of spaces, which templates also have
 
 
 def _config(files: TokenizerFiles) -> dict[str, Any]:
@@ -46,8 +46,9 @@ def completed(files: TokenizerFiles, *, with_markers: bool) -> TokenizerFiles:
         own = vocabulary.get(token["content"]) if isinstance(vocabulary, dict) else None
         if token["id"] != (max(len(vocabulary) - 1, *ids, 0) + 1 if own is None else own):
             raise DataError(
-                f"the tokenizer_config.json of {files.name} gives {token['content']!r} the id {token['id']}, which "
-                "does not follow on the ids of its tokenizer.json. Pass the tokenizer as an object from transformers."
+                f"the tokenizer_config.json of {files.name} gives {token['content']!r} the id {token['id']}, which is "
+                "not the next free id in its tokenizer.json. Load the tokenizer with transformers, and pass that "
+                "object."
             )
         added.append(token)
         ids.add(token["id"])
@@ -69,7 +70,8 @@ def _declared_tokens(files: TokenizerFiles, config: dict[str, Any]) -> list[dict
         ]
     except (ValueError, LookupError, TypeError, AttributeError):
         raise DataError(
-            f"the tokenizer_config.json of {files.name} has a damaged added_tokens_decoder. Mend it, or fetch it again."
+            f"the tokenizer_config.json of {files.name} has a damaged added_tokens_decoder. Fix it, or download it "
+            "again."
         ) from None
 
 

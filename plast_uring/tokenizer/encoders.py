@@ -84,10 +84,10 @@ def warn_if_slow(text_bytes: int) -> bool:
         return False
     if is_slow():
         warnings.warn(
-            "tokenizers 0.2x is up to 40 times slower than 1.0, and fastokens does not encode for this job "
-            "(docs/tokenizers.md says when it does). As transformers pins the old one, you could run the job in an "
-            "environment of its own. In the checkout of plast_uring: `python -m venv fast && fast/bin/pip install . "
-            "'tokenizers>=1'`, then `fast/bin/plast-uring pretokenize` with the same arguments.",
+            "tokenizers 0.2x is up to 40 times slower than 1.0, and this job cannot use fastokens (docs/tokenizers.md "
+            "says why). transformers needs the old version, so for speed run the job in a separate environment. In "
+            "the checkout of plast_uring: `python -m venv fast && fast/bin/pip install . 'tokenizers>=1'`, then "
+            "`fast/bin/plast-uring pretokenize` with the same arguments.",
             stacklevel=1,
         )
     return True

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from . import byte_level
 
 SPACE = "\u2581"  # as SentencePiece spells it
-OLDEST_REFERENCE = (0, 21, 4)  # before it, thousands of newer letters are no letters to its regular expressions
+OLDEST_REFERENCE = (0, 21, 4)  # in older versions, \p{L} does not match thousands of newer letters
 
 _MAX_OVERLAPPED = 4  # every document is searched for each
 _BYTES_OF_UTF_8 = frozenset(byte_level.spelled(bytes([*range(0xC0), *range(0xC2, 0xF5)])))  # GPT-NeoX has no others

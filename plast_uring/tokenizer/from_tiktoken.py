@@ -23,7 +23,8 @@ def definition(encoding: Any) -> bytes:
     ranks, pattern = encoding._mergeable_ranks, encoding._pat_str
     if pattern == _R50K:
         pattern = families.GPT_2
-    # This one keeps the blanks at a text's end together, which shows only in a token that goes on after a line's end.
+    # Unlike Llama 3's, this pattern keeps trailing whitespace in one piece. That changes ids only if some token
+    # continues after a line break.
     if pattern == _CL100K and not any(map(_GOES_ON_AFTER_A_LINE.search, ranks)):
         pattern = families.LLAMA_3
     # To tokenizers, `{1,3}+` is a repeated repeat, and `$` the end of any line.

@@ -53,8 +53,8 @@ def load(
         highest_id = max(vocabulary.values())
     except Exception as error:  # the older API raises plain Exception
         raise DataError(
-            f"cannot load {files.name}: {str(error).rstrip('.')}. It must be a tokenizer.json, and one that "
-            "tokenizers 1.0 has saved needs that version."
+            f"cannot load {files.name}: {str(error).rstrip('.')}. Check that it is a tokenizer.json. A file saved by "
+            "tokenizers 1.0 can only be loaded by that version."
         ) from error
     known = family(files.definition) if fast else None
     if files.definition and not known and orjson.loads(files.definition)["model"].get("dropout"):
@@ -70,7 +70,7 @@ def load(
     if eos == "auto" and (eos := files.declared_eos()) is None:
         raise ArgumentError(
             f"{files.name} does not declare an EOS token. Pass the token or its id as eos (--eos), "
-            "or eos=None (--eos none) for documents with no end marker."
+            "or eos=None (--eos none) to add nothing after each document."
         )
     own_bos = bos = _own_bos(tokenizer.encoder(), vocabulary, files.name) if (is_auto := bos == "auto") else bos
     if is_auto and bos is None:
@@ -91,7 +91,7 @@ def load(
 def for_ids(bos: int | str | None, eos: int | str | None, dtype: str) -> Tokenizer:
     """For rows of ids. Its `highest_id` is the largest that `dtype` holds."""
     if eos == "auto":
-        raise ArgumentError("with tokenizer=None, pass the id that ends a document as eos, or eos=None for no marker.")
+        raise ArgumentError("with tokenizer=None, pass the id that ends a document as eos, or eos=None to add none.")
     limit = manifest.MAX_ID[dtype]
     bos_id, eos_id = (
         None if value in (None, "auto") else arguments.integer(f"{name}, with tokenizer=None,", value, 0, limit)
@@ -124,8 +124,9 @@ def as_recorded(tokenizer: Tokenizer, sha256: object, bos: object) -> Tokenizer:
 
 def warn_of_declarations(what: str) -> None:
     warnings.warn(
-        f"{printable(what)} was made without the BOS, added tokens or chat markers that the files beside its "
-        "tokenizer.json declare, so it goes on without them. To get them, start anew.",
+        f"{printable(what)} was made from tokenizer.json alone, without the BOS or added tokens that "
+        "tokenizer_config.json and the chat template declare. To stay consistent, it continues without them. To get "
+        "them, start over.",
         RuntimeWarning,
         stacklevel=1,
     )
@@ -138,7 +139,7 @@ def warn_of_end_of_turn(tokenizer: Tokenizer) -> None:
     vocabulary = tokenizer.vocabulary()
     better = next((f", such as eos={name!r}" for name in _ENDS_OF_TEXT if name in vocabulary), "")
     warnings.warn(
-        f"each document will end with {token!r}, with which this instruct model ends a turn of a chat. Pass the token "
+        f"each document will end with {token!r}, which this instruct model uses to end a chat turn. Pass the token "
         f"that ended its pretraining documents as eos (--eos){better}, or pass eos={token!r} to keep this one.",
         RuntimeWarning,
         stacklevel=1,
@@ -167,11 +168,11 @@ def of_dataset(layout: Layout, given: Tokenizer | None = None) -> Tokenizer | No
 
 
 def fitting(given: Tokenizer, vocabulary_sha256: str | None, place: str) -> Tokenizer:
-    """`given`, in the form that has a dataset's vocabulary."""
+    """`given`, with or without its declared added tokens, whichever matches the dataset. Raises if neither does."""
     if vocabulary_sha256 not in (None, given.record["vocabulary_sha256"]):
         given = without_declarations(given)
     if vocabulary_sha256 not in (None, given.record["vocabulary_sha256"]):
-        raise ArgumentError(f"{place} was made with another tokenizer. Leave tokenizer out: its own is used.")
+        raise ArgumentError(f"{place} was made with another tokenizer. Leave tokenizer out to use the dataset's own.")
     return given
 
 

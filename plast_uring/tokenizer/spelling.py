@@ -9,7 +9,7 @@ import orjson
 from .encoders import BYTES_EOS
 
 _SAMPLE_CHARACTERS = 2**17
-_CHARACTERS_PER_MARKER = 2**14  # a text that has one more often does not merely mention it
+_CHARACTERS_PER_MARKER = 2**14  # warn if a marker occurs at least once in so many characters
 _MIN_COUNT = 3
 _KEPT = 32
 _LIKE_A_MARKER = re.compile(r"<[^\s<>]{1,40}>|\[/?[A-Z_]{3,30}\]")
@@ -56,7 +56,7 @@ def warning(definition: bytes | None, samples: Iterable[Mapping[str, int]]) -> s
 
 def _message(marker: str) -> str:
     return (
-        f"the text often spells {marker!r}, a special token of the tokenizer, and it is tokenized as ordinary text. If "
+        f"the corpus often contains {marker!r}. That is a special token, but it was tokenized as ordinary text. If "
         f"it is a line between documents in plain text, pass separator={marker!r} (--separator). If the text is "
-        "rendered chat or has its markers already, pass special_tokens='parse' (--special-tokens parse)."
+        "rendered chat or has its special tokens on purpose, pass special_tokens='parse' (--special-tokens parse)."
     )

@@ -60,7 +60,7 @@ class Tokenizer:
         return self._by_process.setdefault(os.getpid(), _Loaded())
 
     def encoder(self) -> Encoder:
-        """The reference."""
+        """The reference encoder, from `tokenizers`. It is loaded on first use."""
         loaded = self._loaded
         if loaded.reference is None:
             loaded.reference = make_encoder(self.definition)
@@ -140,7 +140,7 @@ class Tokenizer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of how it encodes. The definition's hash would differ between two ways to save one tokenizer."""
+        """A hash of the vocabulary and of a test text's ids. It does not depend on how the tokenizer was saved."""
         digest = xxhash.xxh3_64(self.record["vocabulary_sha256"].encode())
         for text in (_PROBE, *_PROBE.split()):
             with contextlib.suppress(DataError):  # a small one may have no way to spell it
@@ -149,11 +149,11 @@ class Tokenizer:
 
     @functools.cached_property
     def awkward_xxh3(self) -> str:
-        """Of the ids of the awkward text. It tells versions of the library apart where they encode differently."""
+        """A hash of the awkward text's ids. It differs between versions of the library that encode differently."""
         return awkward_digest(self.encoder())
 
     def marker(self, token: int | None) -> str:
-        """For a summary."""
+        """A BOS or EOS as a summary shows it, such as `'</s>' (2)`."""
         if token is None or self.takes_ids:
             return str(token).lower()
         return f"{self.decode([token])!r} ({token})"

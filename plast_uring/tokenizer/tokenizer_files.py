@@ -87,10 +87,10 @@ def read_file(path: str) -> bytes:
     try:
         return charsets.decode(content).encode()
     except UnicodeError as error:
-        raise DataError(f"{path} is not JSON text ({error}). Fetch it again, or pass a tokenizer.json.") from None
+        raise DataError(f"{path} is not JSON text ({error}). Download it again, or pass a tokenizer.json.") from None
 
 
-def read_object(path: str, remedy: str = "Mend it, or fetch it again") -> dict[str, Any]:
+def read_object(path: str, remedy: str = "Fix it, or download it again") -> dict[str, Any]:
     try:
         return {**json.loads(read_file(path))}
     except (ValueError, TypeError) as error:
@@ -113,8 +113,8 @@ def _from_hub(repo: str, file: str) -> str | None:
         if absent or isinstance(error, errors.HFValidationError):
             return None
         raise MissingError(
-            f"cannot fetch {file} of the tokenizer {repo!r} from the Hugging Face Hub ({type(error).__name__}). Check "
-            "the name, the network and your login (`hf auth login`), or pass the path of a tokenizer.json."
+            f"cannot download {file} of the tokenizer {repo!r} from the Hugging Face Hub ({type(error).__name__}). "
+            "Check the name, the network and your login (`hf auth login`), or pass the path of a tokenizer.json."
         ) from error
 
 
@@ -122,7 +122,7 @@ def _declared_eos(find: Callable[[str], str | None]) -> Any:
     for file, key in _EOS_KEYS:
         if (path := find(file)) is None:
             continue
-        value = read_object(path, "Mend it, or pass eos").get(key)
+        value = read_object(path, "Fix it, or pass eos").get(key)
         if isinstance(value, list) and len(value) > 1:
             raise ArgumentError(f"{path} declares several EOS ids, {value}. Pass the one that ends a document as eos.")
         if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Giving block checksums to a dataset in our format that has none, or whose sidecars are lost or damaged."""
+"""Writing the `.crc` files (sidecars) of a dataset in our format, where they are missing or damaged."""
 
 import contextlib
 import dataclasses
@@ -23,11 +23,11 @@ class Added(NamedTuple):
 
 
 def add_checksums(place: str) -> Added:
-    """The tokens and their hashes stay as they are, so saved states still load. Nothing is written if one is wrong."""
+    """The tokens and their hashes stay as they are, so saved states still load. Any wrong hash stops it."""
     folder, out = Folder.at(place), publish.destination(place, None)
     with out.claim() as work:
         if (work / publish.JOB_FILE).exists():
-            raise ExistsError(f"{place} has the unfinished work of a pretokenize job. Run that job to its end first.")
+            raise ExistsError(f"{place} has the unfinished work of a pretokenize job. Finish that job first.")
         content, made = manifest.read(folder), folder.file(manifest.NAME).status
 
         def completed(shard: ShardEntry) -> ShardEntry | None:
@@ -72,7 +72,7 @@ def _with_sidecar(folder: Folder, shard: ShardEntry, work: Path) -> ShardEntry:
 
 
 def _read(file: File, xxh3: str, sums: Summer) -> None:
-    """The new checksums would vouch for whatever is there, so it must be what was written."""
+    """Feed a file to `sums`, and compare its stored hash: new checksums must not make damaged data look right."""
     for start in range(0, file.size, _STEP):
         sums.update(file.read(start, _STEP))
     if sums.digest.hexdigest() != xxh3:

@@ -26,7 +26,9 @@ class Contents:
         self.lines: list[json_lines.LinesTable] = []
         if isinstance(source, Dataset):
             if given := [name for name, value in options.items() if value != _UNSET.get(name)]:
-                raise ArgumentError(f"{given[0]} is for opening a path, and {source} is open. Pass it to open_dataset.")
+                raise ArgumentError(
+                    f"{given[0]} only applies to a path, and {source} is open already. Pass it to open_dataset."
+                )
             self.format = source_of(source).layout.format
             return
         own = {name: options.get(name) for name in ("format", "dtype", "column", "split", "storage_options")}

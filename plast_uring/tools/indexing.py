@@ -56,10 +56,10 @@ def write_index(
             return [_index_tables(module, request, column, mask)]
         if not module.RANK or request.candidates(module.SUFFIXES):
             raise ArgumentError(
-                f"{folder} is in the {module.NAME} format, which needs no index of ours. It opens as it is."
+                f"{folder} is in the {module.NAME} format, which needs no index. You can open it as it is."
             )
     if not texts:
-        raise MissingError(f"{folder} holds no files of a format that takes an index ({', '.join(formats())}).")
+        raise MissingError(f"{folder} holds no files of a format that can be indexed ({', '.join(formats())}).")
     if column is not None:
         raise ArgumentError("an index of JSON Lines only counts their rows. Leave --column out.")
     found = [File.at(path) for path in texts]
@@ -97,7 +97,7 @@ def _counter(table: Table) -> Callable[[], Scan]:
 def _count_lines(file: File) -> Scan:
     with trying_to(f"read {file.path}"), opening.open_text(file.path, None) as text:
         if json_array.SPANS_LINES.match(text.head()):
-            raise ArgumentError(f"{file.path} is JSON, but not JSON Lines, so it takes no index. Move it elsewhere.")
+            raise ArgumentError(f"{file.path} is JSON, but not JSON Lines, so it cannot be indexed. Move it elsewhere.")
     return Scan({"rows": json_lines.LinesTable(file).count()}, {})
 
 

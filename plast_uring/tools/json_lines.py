@@ -17,7 +17,7 @@ NAME = jsonl.NAME
 
 
 def tables(request: Request) -> "list[LinesTable]":
-    """None beside bare tokens, where such files only describe those."""
+    """The JSON Lines files. If the folder also has `.bin` files, they are only metadata, and the list is empty."""
     names = [] if request.with_suffix(raw.SUFFIXES) else [path for path in request.files if finder.is_json(path)]
     if not names:
         return []
@@ -62,7 +62,7 @@ class LinesTable:
         except base.RowProblem:
             raise DataError(
                 f"row {number} (from 0) of {self.file.path} is not a JSON object in UTF-8 on one line, or is too long. "
-                "Mend it, or pretokenize the file first if it is not JSON Lines."
+                "Fix it, or pretokenize the file first if it is not JSON Lines."
             ) from None
 
     def _lines(self) -> Iterator[str]:

@@ -224,7 +224,7 @@ def test_without_a_cache_shards_in_place_still_open_and_others_say_why(source, t
     cache_dir.touch()
     (tmp_path / "mds").mkdir()
     foreign.mds(tmp_path / "mds", foreign.in_shards(DOCUMENTS))
-    with pytest.warns(RuntimeWarning, match="cannot be kept"):
+    with pytest.warns(RuntimeWarning, match="cannot be cached"):
         in_place, packed = pu.open_dataset(tmp_path / "mds"), pu.open_dataset(source)
     with loader(in_place) as batches:
         check(batches)

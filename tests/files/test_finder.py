@@ -232,7 +232,7 @@ READ = {  # files, what is read, and what a warning names; with None there is no
     "leftovers": (
         {n: ["a"] for n in ("a.jsonl", "a.jsonl.bak", "a.jsonl~", "a.jsonl.part", "b.jsonl.tmp")},
         ["a"],
-        "left behind",
+        "a temporary file",
     ),
     "datasets cache": ({"json-train.arrow": ["a"], "cache-0123456789abcdef.arrow": ["A"]}, ["a"], "cache-0123"),
     "datasets cache of tokens": (
@@ -275,11 +275,11 @@ def test_each_document_is_read_once_and_a_surprise_is_told(tmp_path, name):
 
 
 REFUSED = {  # files, and words of the error
-    "two generations": (
+    "two versions": (
         {"t-00000-of-00001.parquet": ["a", "b"], "t-00000-of-00002.parquet": ["a"], "t-00001-of-00002.parquet": ["b"]},
-        "generations",
+        "two versions",
     ),
-    "two hashes": ({f"t-00000-of-00001-{c * 16}.parquet": [1] for c in "ab"}, "generations"),
+    "two hashes": ({f"t-00000-of-00001-{c * 16}.parquet": [1] for c in "ab"}, "two versions"),
     "gap": ({f"fineweb_train_{n:06d}.bin": [n] for n in (1, 2, 4)}, "fineweb_train_000003.bin is missing"),
     "delta": ({"a.parquet": [9], "b.parquet": [1], "_delta_log/0.json": b"{}"}, "Delta"),
     "delta of text": ({"t/x=1/a.parquet": ["a"], "t/x=1/b.parquet": ["b"], "t/_delta_log/0.json": b"{}"}, "Delta"),

@@ -270,7 +270,7 @@ def test_a_server_that_denies_what_it_lacks(site, local, tmp_path):
 
 
 def test_bad_sources_and_missing_libraries(monkeypatch):
-    with raises(ValueError, "nothing://", "fsspec has none"):
+    with raises(ValueError, "nothing://", "does not know that scheme"):
         pu.open_dataset("nothing://a/b")
     with raises(ValueError, "OWNER/NAME"):
         pu.open_dataset("hf://datasets/name")

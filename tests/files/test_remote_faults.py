@@ -201,7 +201,7 @@ def test_a_full_cache_works_offline(site, tmp_path):
     url = put(site, tmp_path)
     assert epoch(loader_of(site, url)) == counting()
     site.proxy.fault = lambda request: "drop"
-    with pytest.warns(RuntimeWarning, match="last seen"):
+    with pytest.warns(RuntimeWarning, match="last known list"):
         assert epoch(loader_of(site, url)) == counting()
 
 
@@ -319,7 +319,7 @@ def test_an_interrupted_opening_keeps_the_listing_for_work_offline(site, tmp_pat
         patch.setattr("plast_uring.files.remote.store.attempt", interrupt)
         pu.open_dataset(url)
     site.proxy.fault = lambda request: "drop"
-    with pytest.warns(RuntimeWarning, match="last seen"):
+    with pytest.warns(RuntimeWarning, match="last known list"):
         assert epoch(loader_of(site, url)) == counting()
 
 

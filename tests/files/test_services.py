@@ -79,7 +79,7 @@ def test_neither_a_mistyped_address_nor_a_listing_that_the_cache_has_is_waited_f
         pu.open_dataset(f"{NOWHERE}/data")
     assert reads_right(opened())
     site.proxy.fault = lambda request: 503
-    with pytest.warns(RuntimeWarning, match="last seen"):
+    with pytest.warns(RuntimeWarning, match="last known list"):
         assert reads_right(opened())
     assert clock.now < 300
 
@@ -162,7 +162,7 @@ def test_many_files_go_to_the_hub_in_several_commits_and_open_only_after_the_las
 @on("hub")
 def test_the_hubs_limits_are_explained_and_the_work_is_kept(site, tmp_path, monkeypatch):
     corpus, url = write_jsonl(tmp_path / "a.jsonl", ["one", "two"]), f"{site.url}/out"
-    with monkeypatch.context() as patch, raises(ValueError, "takes 2 in a folder", "shard_size"):
+    with monkeypatch.context() as patch, raises(ValueError, "allows 2 in a folder", "shard_size"):
         patch.setattr(hub.HubStore, "files_in_folder", 2)
         pretokenize(corpus, url, storage_options=site.options)
     site.server.refusal = "Storage quota exceeded, see /settings?token=hush"

@@ -315,7 +315,7 @@ class TestBareFiles:
         with raises(ValueError, "train_val.bin", "more than one split"):
             pu.open_dataset(tmp_path, dtype="u2", split="train")
 
-    @pytest.mark.parametrize(("other", "words"), [("meta.pkl", "suffix"), ("loss_mask_0.bin", "not named like")])
+    @pytest.mark.parametrize(("other", "words"), [("meta.pkl", "suffix"), ("loss_mask_0.bin", "not like tokens")])
     def test_what_lies_beside_tokens_is_not_taken_for_them(self, tmp_path, other, words):
         write_bare(tmp_path, np.arange(4, dtype="u2"))
         (tmp_path / other).write_bytes(bytes(8))

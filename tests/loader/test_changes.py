@@ -146,7 +146,7 @@ def test_steps_before_a_state_of_version_1_need_their_batch_size(counting):
     new = resumed(counting, as_version_1(old.state_dict()), batch_size=5)
     steps += ids(take(new, 2))
     assert [shown(counting, new, step, batch_size=4) for step in range(5)] == steps
-    for options, words in (({}, "batch_size"), ({"batch_size": 5}, "another batch size")):
+    for options, words in (({}, "batch_size"), ({"batch_size": 5}, "different batch size")):
         with raises(ValueError, words):
             shown(counting, new, 1, **options)
 

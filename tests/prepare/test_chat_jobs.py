@@ -198,4 +198,4 @@ def test_the_command_sums_up_the_whole_dataset(tmp_path, model, capsys):
     assert f"7 tokens ({7 / sum(lengths):.1%}) are trained on; the longest conversation has {lengths[0]}" in printed
     assert "    | \\x1b⟪<s>⟫⟪<|start|>⟫⟪<|user|>⟫\n" in printed
     assert "    | b⟪<|end|>⟫\n" in printed and "    | ⟦A⟪<|end|>⟫⟧\n" in printed
-    assert "1 conversation(s) spell a marker" in printed and "\x1b" not in printed
+    assert "1 conversation(s) have a special token inside a message" in printed and "\x1b" not in printed

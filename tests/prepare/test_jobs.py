@@ -318,7 +318,7 @@ class TestShuffle:
             pretokenize(mixed.folder, tmp_path, shuffle_documents=0)
         assert not list(tmp_path.glob(".unfinished/*.bin"))
         next(tmp_path.glob(".unfinished/*.dealt")).unlink()
-        with raises(ValueError, "has lost files", "again"):
+        with raises(ValueError, "has lost temporary files", "again"):
             pretokenize(mixed.folder, tmp_path, shuffle_documents=0)
         order = np.argsort(shuffle.keys(0, 0, len(mixed.texts)))
         assert texts_of(pretokenize(mixed.folder, tmp_path, shuffle_documents=0)) == [mixed.texts[i] for i in order]

@@ -139,9 +139,9 @@ class TestTheOutputFolder:
         ({"task": "2/2"}, "count from 0"),
         ({"task": "1"}, "'0/8'"),
         ({"shuffle_documents": True}, "shuffle_documents"),
-        ({"shuffle_documents": 0, "append": True}, "cannot go with append"),
-        ({"shuffle_documents": 0, "task": "0/2"}, "cannot go with task"),
-        ({"overwrite": True, "append": True}, "exclude"),
+        ({"shuffle_documents": 0, "append": True}, "cannot be used with append"),
+        ({"shuffle_documents": 0, "task": "0/2"}, "cannot be used with task"),
+        ({"overwrite": True, "append": True}, "cannot be used together"),
     ],
 )
 def test_a_wrong_argument_is_named(tmp_path, small, options, words):

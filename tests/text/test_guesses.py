@@ -77,7 +77,7 @@ def test_the_attributes_of_dolma_are_no_documents(tmp_path):
         (tmp_path / "d" / name).mkdir(parents=True)
     write(tmp_path / "d/documents/0.json", [{"id": "doc-1", "text": "Real text.", "source": "web"}])
     write(path := tmp_path / "d/attributes/quality/0.json", [{"id": "doc-1", "attributes": {"score": [[0, 10, 0.9]]}}])
-    with pytest.warns(RuntimeWarning, match="passed over .*attributes"):
+    with pytest.warns(RuntimeWarning, match="skipped .*attributes"):
         assert texts_of(pretokenize(tmp_path / "d", tmp_path / "out")) == ["Real text."]
     with raises(ValueError, "text_column"):
         read(path)

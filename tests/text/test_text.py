@@ -115,7 +115,7 @@ def test_the_column_is_never_guessed(tmp_path, suffix):
 @pytest.mark.parametrize(
     ("name", "content", "remedy"),
     [
-        ("a.gz", gzip.compress(b"PAR1 and more"), "unpack it"),
+        ("a.gz", gzip.compress(b"PAR1 and more"), "decompress it"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.txt", lines(ROWS), "text_format"),
         ("a.log", b"plain text", "leave it out"),
@@ -224,7 +224,7 @@ def test_a_column_that_was_inferred_is_named_in_the_summary(tmp_path, capsys):
     files = [write_rows(tmp_path / f"{name}.jsonl", [{name: name}]) for name in ("Text", "url")]
     pretokenize(files, tmp_path / "out", progress=True)
     summary = capsys.readouterr().err
-    assert "1 file(s) have no column 'text', so 'url' was taken" in summary and "'Text'" not in summary
+    assert "1 file(s) have no column 'text', so 'url' was used" in summary and "'Text'" not in summary
 
 
 def test_what_is_no_corpus_is_passed_over_and_listed(tmp_path, capsys):

@@ -87,13 +87,13 @@ def test_what_was_begun_without_the_declarations_goes_on_without_them(tmp_path, 
         with stream() as loader:
             next(iter(loader))
             state = {k: v for k, v in loader.state_dict().items() if k not in ("declarations", "awkward_xxh3")}
-    with pytest.warns(RuntimeWarning, match="goes on without them"):
+    with pytest.warns(RuntimeWarning, match="continues without them"):
         assert documents(pretokenize(two, tmp_path / "whole", tokenizer=tokenizer, append=True)) == [ids] * 3
-    with pytest.warns(RuntimeWarning, match="goes on without them"):
+    with pytest.warns(RuntimeWarning, match="continues without them"):
         assert documents(pretokenize(one, tmp_path / "begun", tokenizer=tokenizer)) == [ids]
     for _ in range(2):
         with stream() as loader:
-            with pytest.warns(RuntimeWarning, match="goes on without them"):
+            with pytest.warns(RuntimeWarning, match="continues without them"):
                 loader.load_state_dict(state)
             assert next(iter(loader)).tolist() == [ids]
             state = loader.state_dict()
@@ -105,9 +105,9 @@ def test_an_end_of_turn_gives_a_warning_unless_it_was_asked_for(tmp_path):
     added = [byte_level.added_token("<|im_end|>", 8), byte_level.added_token("<|endoftext|>", 9)]
     tokenizer = with_config(tmp_path, {"eos_token": "<|im_end|>"}, added_tokens=added)
     corpus = write_jsonl(tmp_path / "a.jsonl", ["a"])
-    with pytest.warns(RuntimeWarning, match="ends a turn.*endoftext"):
+    with pytest.warns(RuntimeWarning, match="end a chat turn.*endoftext"):
         pretokenize(corpus, tmp_path / "1", tokenizer=tokenizer)
-    with pytest.warns(RuntimeWarning, match="ends a turn"):
+    with pytest.warns(RuntimeWarning, match="end a chat turn"):
         pu.TextStream(corpus, tokenizer=tokenizer)
     assert documents(pretokenize(corpus, tmp_path / "2", tokenizer=tokenizer, eos="<|im_end|>")) == [[3, 8]]
 

@@ -263,7 +263,7 @@ def test_work_goes_on_under_other_versions_only_if_they_encode_alike(job, tmp_pa
     monkeypatch.setattr(loading.Tokenizer, "libraries", lambda self: ["other 9"])
     with monkeypatch.context() as patch:
         patch.setattr(loading.Tokenizer, "awkward_xxh3", "other")
-        with raises(ValueError, "cannot go on", tokenizers.__version__, "other 9"):
+        with raises(ValueError, "cannot resume", tokenizers.__version__, "other 9"):
             job("begun")
         with raises(ValueError, "cannot append", tokenizers.__version__):
             job("whole", more, append=True)

@@ -170,7 +170,7 @@ def test_real_tokenizers_give_the_librarys_ids_on_both_apis(tmp_path, encode, na
     ("name", "digest"),
     [(GPT2, "edb69ad9c487"), ("google-bert/bert-base-uncased", "4990465681dc"), ("google-t5/t5-small", "b3c4a74b3438")],
 )
-@pytest.mark.filterwarnings("ignore:the text often spells")
+@pytest.mark.filterwarnings("ignore:the corpus often contains")
 def test_both_apis_give_the_same_ids_on_random_hard_text(encode, name, digest):
     from_hub(name)
     rng = random.Random(0)
@@ -193,4 +193,4 @@ def test_a_large_job_on_the_older_tokenizers_is_told_so_once(tmp_path, monkeypat
         with warnings.catch_warnings(record=True, action="always") as caught:
             path = write_jsonl(tmp_path / "a.jsonl", ["a b"] * count)
             pretokenize(path, tmp_path / str(count), tokenizer=write_tokenizer(tmp_path / "t"), shuffle_documents=0)
-        assert ["environment of its own" in str(warning.message) for warning in caught] == [True] * (slow and count > 1)
+        assert ["separate environment" in str(warning.message) for warning in caught] == [True] * (slow and count > 1)

@@ -183,7 +183,7 @@ def test_a_step_is_not_guessed(capsys, tmp_path, data, counting):
     for kind, part, options in [
         (TypeError, "batch_size", dict(state=state | {"version": 1})),
         (TypeError, "seq_len", dict(step=0, batch_size=1)),
-        (ValueError, "another batch size", dict(step=3, state=state, batch_size=4)),
+        (ValueError, "different batch size", dict(step=3, state=state, batch_size=4)),
         (ValueError, "seed is 0", dict(state=state, batch_size=6, seed=1)),
         (ValueError, "world_size", dict(state=state, batch_size=3, rank=1)),
         (ValueError, "'seed'?", dict(state=state, batch_size=3, sead=1)),

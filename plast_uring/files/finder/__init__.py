@@ -1,9 +1,12 @@
-"""The one finder: from what the user names to the files that are the data, in order.
+"""From what the user names to the files that hold the data, in order. docs/finding-files.md lists the rules.
 
-`sources` expands paths, globs, URLs and lists. Tokens then take each folder or run of files as a `Selection` (see
-`subfolders` and `guards`), and text takes all that `walking` finds below them. The rules lie apart from both: `indexes`
-for what a folder says of itself, `splits`, `roles`, `copies` and `numbering`. None of them touches a list of files, and
-none reads a format: a caller passes in what it knows.
+`sources` expands paths, globs, URLs and lists. What follows depends on the kind of data:
+
+- For text, `walking` collects all files below those, and applies the rules.
+- For tokens, each folder or run of files becomes a `Selection`. `subfolders` and `guards` apply the rules to it.
+
+The rules are in `indexes`, `splits`, `roles`, `copies` and `numbering`. They never drop a file that the user named
+explicitly. They know no file format, so a caller passes in functions that look at content.
 """
 
 from .decisions import PassedOver, some_of, warn

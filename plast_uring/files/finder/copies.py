@@ -1,4 +1,4 @@
-"""Files that hold another's data again: what tools leave behind, and what people duplicate, unpack or convert."""
+"""Files that repeat another's data: temporary files, backups, and decompressed or converted copies."""
 
 import itertools
 import re
@@ -29,14 +29,14 @@ _REMEDY = "Delete one, or name the files that you want with a glob or a list."
 
 
 def without_leftovers(files: Sequence[str], passed_over: PassedOver) -> list[str]:
-    """Leftovers with nothing beside them are what the user meant."""
+    """Drop temporary files and backup copies. If there is nothing but temporary files, those are the data."""
     groups = names.by_shape(files)
     unfinished = [path for shape, group in groups.items() if _UNFINISHED.search(shape) for path in group]
     left = [path for shape, group in groups.items() if is_leftover(shape) for path in group]
     if len(left) == len(files):
         return list(files)
     refuse_unfinished(unfinished, files)
-    files = passed_over.without(files, left, "left behind by a tool")
+    files = passed_over.without(files, left, "a temporary file")
     marked = [path for shape, group in groups.items() if _COPY_MARK.search(shape) for path in group]
     return passed_over.without(files, _duplicates(marked, files), "a copy") if marked else files
 
@@ -47,7 +47,7 @@ def is_leftover(path: str) -> bool:
 
 
 def refuse_unfinished(others: Iterable[str], files: Sequence[str], suffixes: tuple[str, ...] = ("",)) -> None:
-    """A download that was begun, and of which `files` lack the result. aria2 writes under the final name."""
+    """Raise for a partial download whose result is not among `files`. For aria2, the result itself is partial."""
     begun = {path: _UNFINISHED.sub("", path) for path in others if _UNFINISHED.search(path)}
     present = set(files) if begun else set()
     for path, goal in begun.items():
@@ -77,18 +77,21 @@ def _ends(parts: Sequence[str], length: int = _END_BYTES) -> tuple[int, bytes, b
 
 
 def is_merged(whole: str, parts: Sequence[str]) -> bool:
-    """Whether it certainly is the parts, joined. A warning tells where it only may be."""
+    """Whether `whole` is the parts joined together. Warns if it might be, but the sizes or ends do not match."""
     size, sizes = File.at(whole).size, [File.at(path).size for path in parts]
     length = min(_END_BYTES, sizes[0], sizes[-1])
     if size == sum(sizes) and _ends([whole], length) == _ends(parts, length):
         return True
     if len(parts) > 1 and size > max(sizes):
-        warn(f"{whole} may hold the data of {parts[0]} and the like again, and all are read. {_REMEDY}")
+        warn(
+            f"{whole} may be a merged copy of {parts[0]} and the other parts. All are read, so documents may come "
+            f"twice. {_REMEDY}"
+        )
     return False
 
 
 def without_packed_twins(files: Sequence[str], head: Callable[[str], bytes], passed_over: PassedOver) -> list[str]:
-    """Of `a.jsonl` and `a.jsonl.gz` the second is read: had unpacking been cut short, nothing would show it."""
+    """Of `a.jsonl` and `a.jsonl.gz`, keep the second: only there would we notice a truncated file."""
     forms: dict[str, list[str]] = {}
     for path in files:
         forms.setdefault(names.COMPRESSED_SUFFIX.sub("", path), []).append(path)
@@ -96,14 +99,16 @@ def without_packed_twins(files: Sequence[str], head: Callable[[str], bytes], pas
     heads = parallel.in_order(lambda group: set(map(head, group)), twins, paths.any_remote(files))
     for group, different in zip(twins, heads, strict=True):
         if len(different) > 1:
-            raise ArgumentError(f"{group[1]} and {group[0]} are named like one file, but their texts differ. {_REMEDY}")
-    return passed_over.without(files, [path for group in twins for path in group[1:]], "also there compressed")
+            raise ArgumentError(
+                f"{group[1]} and {group[0]} are named like two copies of one file, but their texts differ. {_REMEDY}"
+            )
+    return passed_over.without(files, [path for group in twins for path in group[1:]], "a copy of a compressed file")
 
 
 def without_conversions(
     files: Sequence[str], documents: Callable[[str, int], list[str]], passed_over: PassedOver
 ) -> list[str]:
-    """Namesakes in two formats, in any folder. Their first documents tell a conversion from a coincidence."""
+    """Handle pairs such as `a.jsonl` and `a.parquet`. Their first documents show whether one is a copy."""
     forms: dict[str, dict[str, str]] = {}
     for path in files:
         stem, suffix = names.stem_and_suffix(path)
@@ -117,4 +122,4 @@ def without_conversions(
         if first != second or len(first) == _COMPARED_DOCUMENTS or len(pairs) > _COMPARED_PAIRS:
             raise ArgumentError(f"{one} and {other} begin with the same documents, in two formats. {_REMEDY}")
         same.append(other)
-    return passed_over.without(files, same, "also there in another format")
+    return passed_over.without(files, same, "a copy in another format")

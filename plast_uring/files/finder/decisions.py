@@ -20,9 +20,9 @@ def some_of(names: Sequence[str]) -> str:
 
 @dataclass
 class PassedOver:
-    """What a folder or glob held besides the data."""
+    """The files of a folder or glob that were skipped, as they are not data."""
 
-    expected: list[str] = field(default_factory=list)  # such as a card or an index
+    expected: list[str] = field(default_factory=list)  # such as a README or an index; these get no warning
     by_reason: dict[str, list[str]] = field(default_factory=dict)  # those that someone could take for data
 
     def add(self, path: str, reason: str | None = None) -> None:
@@ -44,4 +44,4 @@ class PassedOver:
         """For a caller that shows no summary."""
         if self.by_reason:
             kinds = "; ".join(f"{some_of(files)} ({reason})" for reason, files in self.by_reason.items())
-            warn(f"passed over {kinds}. To read other files than these rules choose, name the files in a list.")
+            warn(f"skipped {kinds}. To choose the files yourself, pass their paths in a list.")

@@ -1,4 +1,4 @@
-"""The shards of one format, once all rules have had their say."""
+"""Applying the finder's rules to token files, to get the shards of one format."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from . import copies, indexes, numbering, roles, splits
 from .decisions import PassedOver
 from .selection import Selection
 
-_INDEX = ".idx"  # Megatron's, which shares the fate of its .bin
+_INDEX = ".idx"  # Megatron's index, which is kept or dropped together with its .bin
 
 
 def shards(selection: Selection, suffixes: tuple[str, ...], sidecars: tuple[str, ...] = ()) -> list[str]:
@@ -42,7 +42,7 @@ def shards(selection: Selection, suffixes: tuple[str, ...], sidecars: tuple[str,
 
 
 def _has_zephon_index(selection: Selection, files: Sequence[str]) -> bool:
-    """It knows better than the names what is data and what is missing."""
+    """Such an index lists the data, so the rules about names are not needed."""
     if not selection.folder or "index.json\0" not in selection.text:
         return False
     return not indexes.zephon_sizes(selection.folder)[1].keys().isdisjoint(files)
@@ -54,4 +54,4 @@ def _note_subfolders(others: Sequence[str], suffixes: tuple[str, ...], passed_ov
         name = os.path.basename(path)
         is_plain = "." not in name and splits.without_split(name) == name and not copies.is_leftover(f"/{name}/")
         if is_plain and paths.is_folder(path) and any(inner.endswith(suffixes) for inner in Folder.at(path).names()):
-            passed_over.add(path, "shards below a folder that has its own; a glob with ** takes both")
+            passed_over.add(path, "a subfolder with more shards; to read those too, use a glob with **")

@@ -94,7 +94,7 @@ def refuse_saved_splits(folder: Folder) -> None:
     """For a folder with the `dataset_dict.json` of `save_to_disk`. Test data must not slip into training."""
     if len(splits := _list_in(folder.file("dataset_dict.json"), "splits") or ()) > 1:
         names = ", ".join(map(repr, splits))
-        raise ArgumentError(f"{folder} holds several splits ({names}). Pass split=, or name one's folder.")
+        raise ArgumentError(f"{folder} holds several splits ({names}). Pass split=, or the folder of one split.")
 
 
 def refuse_versioned_table(folder: Folder, names: Sequence[str] | None = None) -> None:
@@ -104,7 +104,7 @@ def refuse_versioned_table(folder: Folder, names: Sequence[str] | None = None) -
         kinds += ["an Iceberg" for name in Folder.at(inner).names() if name.endswith(".metadata.json")]
     if kinds:
         raise ArgumentError(
-            f"{folder} is {kinds[0]} table, which keeps files that it has replaced. Ask its library for the current "
+            f"{folder} is {kinds[0]} table, so it may hold outdated files. Ask its library for the current "
             "files, such as with DeltaTable(path).file_uris(), and name them in a list."
         )
     if "=" in os.path.basename(folder.path):  # a partition, such as lang=en
@@ -132,7 +132,7 @@ def own_list(folder: Folder, by_format: Callable[[Folder], list[str]]) -> list[s
 
 
 def only_listed(files: Sequence[str], by_format: Callable[[Folder], list[str]], passed_over: PassedOver) -> list[str]:
-    """A glob's files, less those that their folder's index leaves out. An index of none of them has no say."""
+    """A glob's files, less those that their folder's index leaves out. An index that lists none is ignored."""
     by_folder: dict[str, list[str]] = {}
     for path in files:
         by_folder.setdefault(path[: path.rfind("/")], []).append(path)

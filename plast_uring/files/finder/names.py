@@ -1,4 +1,8 @@
-"""Taking names apart. A rule is asked once for each shape of name, which keeps 100,000 files quick."""
+"""Taking file names apart.
+
+The shape of a name has a zero for each digit, so `part-017.jsonl` has the shape `part-000.jsonl`. A rule runs once for
+each shape and not for each file, which keeps a folder of 100,000 files quick.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What the numbers in names show: a part that is missing, two generations, or a whole beside its parts."""
+"""What the numbers in file names show: a missing part, data that was saved twice, or a merged file with its parts."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ from .decisions import PassedOver, warn
 _OF = re.compile(r"(0+)[-_]of[-_](0+)(-[0a-f]{16}\b)?")  # in a shape; the Hub once added a hash of the content
 _JOB = re.compile(r"-(tid-0+-)?[0a-f]{8}(-[0a-f]{4}){3}-[0a-f]{12}")  # Spark's, in a shape
 _MERGED = re.compile("merged|combined", re.IGNORECASE)
-_PADDED = 3  # digits, from which on zeros in front show a writer's counter and not a month
+_PADDED = 3  # with this many digits, a leading zero means a counter (007), and not a month (07)
 
 
 class _Series(NamedTuple):
@@ -34,7 +34,7 @@ _Parts = list[tuple[str, str]]  # each one's number, as it is written, and path
 
 
 def check(files: Sequence[str], passed_over: PassedOver, *, globbed: bool, subset_is_usual: bool) -> list[str]:
-    """The files, less the parts of a whole that is there too."""
+    """Report gaps in the numbering. Returns the files, without parts that a merged file among them also holds."""
     if _is_one_whole_series(files):
         return list(files)
     found = _series_in(files)
@@ -49,8 +49,8 @@ def check(files: Sequence[str], passed_over: PassedOver, *, globbed: bool, subse
         first = min(int(number) for number, _ in parts)
         is_counter = first <= 1 and len(parts[0][0]) >= _PADDED and not series.job  # Spark skips an empty part
         if not (globbed or subset_is_usual) and (series.total or is_counter):
-            raise MissingError(f"{gap}. Fetch the rest, or name those that you want with a list or a glob.")
-        warn(f"{gap}. Fetch the rest, or name the files in a list if that is as you want it.")
+            raise MissingError(f"{gap}. Download the rest, or name those that you want with a list or a glob.")
+        warn(f"{gap}. Download the rest. If you want only these files, pass them in a list.")
         break
     return list(files)
 
@@ -103,7 +103,7 @@ def _places(shape: str) -> tuple[slice, slice, slice, slice, slice] | None:
 
 
 def _check_generations(found: dict[_Series, _Parts]) -> None:
-    """Totals that disagree are certain. Else a number that comes twice may also be data that was added later."""
+    """Look for data that was saved twice. Different totals prove it; a repeated number may just be later data."""
     first: dict[tuple[str, str, bool], _Series] = {}
     doubts = []
     for series, parts in found.items():
@@ -111,14 +111,14 @@ def _check_generations(found: dict[_Series, _Parts]) -> None:
         pair = (found[earlier][0][1], parts[0][1]) if earlier != series else _repeat(parts)
         if pair and series.total is not None:
             raise ArgumentError(
-                f"{pair[0]} and {pair[1]} are of two generations: the data was saved twice, in different parts. "
-                "Delete the older files, or name one generation with a glob or a list."
+                f"{pair[0]} and {pair[1]} belong to two versions of the data: it was saved twice. "
+                "Delete the older files, or name those of one version with a glob or a list."
             )
         doubts += [pair] if pair else []
     for one, other in doubts[:1]:
         warn(
             f"{one} and {other} were written by different jobs, and both are read. If one was to replace the other, "
-            "delete the older files. Else name the files in a list."
+            "delete the older files. If you want both, pass the files in a list."
         )
 
 

@@ -1,4 +1,4 @@
-"""Files that differ in role from the data beside them: cards, scripts, lists, statistics, masks and labels."""
+"""Recognising files that lie beside the data but are not data: READMEs, scripts, statistics, masks and labels."""
 
 import os
 import re
@@ -33,7 +33,7 @@ _ABOUT_TEXT = _set(
 )
 _FEW_SHAPES = 16
 
-NO_TOKENS = "masks, labels or the like, and no tokens"
+NO_TOKENS = "masks, labels or the like, not tokens"
 _NEVER_TOKENS = _set("mask masks labels offsets lengths")
 _ABOUT_TOKENS = _NEVER_TOKENS | _set(
     "label loss attention offset length lens sizes position positions segment type weights scores boundaries idx index"
@@ -102,10 +102,10 @@ def only_text(files: Sequence[str], texts: Texts, passed_over: PassedOver) -> li
     strays = [shape for shape in groups if suffixes[shape] in PROSE and shape not in about]
     if main and len(groups[main]) > 1 and is_few and strays and not any("0" in shape for shape in strays):
         warn(
-            f"{groups[strays[0]][0]} lies beside numbered files of rows such as {like}, and is read as a document too. "
-            "If it is none, leave it out with a glob. Else name the files in a list."
+            f"{groups[strays[0]][0]} lies beside numbered data files such as {like}, and is read as a document too. "
+            "If it is not one, leave it out with a glob. If it is, pass the files in a list to silence this warning."
         )
-    return passed_over.without(files, [path for shape in about for path in groups[shape]], "not text of the corpus")
+    return passed_over.without(files, [path for shape in about for path in groups[shape]], "not part of the corpus")
 
 
 def _names_a_role(shape: str) -> bool:
@@ -126,7 +126,7 @@ def _without_suffix(shape: str) -> str:
 def only_tokens(files: Sequence[str], passed_over: PassedOver) -> list[str]:
     """Masks, labels and offsets are arrays of integers too, and are often saved beside the tokens.
 
-    One is passed over if a file of tokens has its name but for the role. Without such a partner nothing is certain.
+    `labels_0.npy` is skipped if there is a matching file such as `tokens_0.npy`. Without one, we cannot be sure.
     """
     if len(names.by_shape(files)) == 1:
         return list(files)
@@ -142,7 +142,8 @@ def only_tokens(files: Sequence[str], passed_over: PassedOver) -> list[str]:
         for path in lone:
             if (_NEVER_TOKENS - shared).intersection(names.words_in(os.path.basename(path))):
                 raise ArgumentError(
-                    f"{path} is not named like a file of tokens. Leave it out with a glob, or name all files in a list."
+                    f"{path} is named like masks, labels or offsets, and not like tokens. Leave it out with a glob, or "
+                    "name all files in a list."
                 )
         paired = set(marked).difference(lone)
         files = passed_over.without(files, [path for path in paired if "labels_mask" in path])  # OLMo's sidecar

@@ -39,7 +39,10 @@ def without_split(name: str) -> str:
 
 
 def splits_of(files: Sequence[str], *, text: bool = False) -> list[str | None]:
-    """Each one's split, as "a+b" if it names two. Words that all share, as in test_run_train, count only alone."""
+    """Each file's split, as "a+b" if its name has two.
+
+    A word that all names share is ignored if they have others: `test_run_train` and `test_run_val` are train and val.
+    """
     shapes = shapes_of(files)
     found = {shape: _splits_in(shape) for shape in set(shapes)}
     if text:
@@ -94,7 +97,7 @@ def one_split(
             raise ArgumentError(f"{selection.place} has no split {selection.split!r}. Its splits: {found}.")
         if passed_over is not None and None in different and len(different) > 1:
             unnamed = {path for path, label in zip(files, labels, strict=True) if label is None}
-            passed_over.without(files, unnamed.difference(chosen), "named as no split")
+            passed_over.without(files, unnamed.difference(chosen), "in none of the splits")
         return chosen
     if len(different) > 1:
         place, named = selection.folder or paths.common_folder(files), list(filter(None, different))
@@ -104,8 +107,8 @@ def one_split(
             )
         for path in [path for path, split in zip(files, splits, strict=True) if split not in (None, "train")][:1]:
             warn(
-                f"{path} is named like a split that is held out ({found}), and is read with the rest of {place}. If "
-                "it is one, pass split= or leave it out with a glob. Else name the files in a list."
+                f"{path} is named like held-out data ({found}), but is read with the rest of {place}. To leave it out, "
+                "pass split= or use a glob. To keep it without this warning, pass the files in a list."
             )
     return list(files)
 
@@ -180,5 +183,7 @@ def split_folder(selection: Selection) -> Folder | None:
     chosen = named or (inner if selection.split is None else one_split(inner, selection))
     if len(chosen) > 1:
         names = ", ".join(repr(os.path.basename(path)) for path in paths.natural_order(chosen))
-        raise ArgumentError(f"{selection.place} holds different splits ({names}). Pass split=, or name one's folder.")
+        raise ArgumentError(
+            f"{selection.place} holds different splits ({names}). Pass split=, or the folder of one split."
+        )
     return Folder.at(chosen[0]) if chosen else None

@@ -1,6 +1,9 @@
-"""Files behind URLs. A store talks to one server, a tree knows its names, and an object is one version of a file.
+"""Files behind URLs.
 
-A remote path is a `Url`, without credentials. What it takes to reach it stays in its tree.
+- A `Store` talks to one origin: a bucket, a Hub repository or a web server. It holds the credentials.
+- A `Tree` remembers which files and folders that store has.
+- An `Object` is one version of one file.
+- A `Url` is a remote path. It is a string without credentials, and keeps a reference to its tree.
 """
 
 from . import urls

@@ -1,7 +1,8 @@
 """What servers said about their files, kept in the cache for the other ranks, for later runs and for work offline.
 
-An answer stands if it is younger than this process, and than this process's last use of it. So the ranks of a run
-share one request, while a new run, or a second opening, sees what is there now.
+An answer is a listing, or a file's size and version. A cached one is reused if another process got it after this
+process started, and after this process last used it. So the ranks of a run share one request, while a new run, or
+opening the data again, asks the server anew.
 """
 
 import json
@@ -71,7 +72,7 @@ class Answers:
         _used_at[name] = time.time()
         if found["trouble"] and not self._offline:
             self._offline = True
-            message = f"{found['trouble']}. Going on with the files as they were last seen, and with what is cached."
+            message = f"{found['trouble']}. Continuing offline, with the last known list of files and the cached data."
             warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
         return found["answer"]
 

@@ -205,7 +205,9 @@ def _failure(error: Exception) -> Failure:
     if isinstance(error, errors.LocationValueError):
         return Failure("the address is not valid", 400)
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args):
-        return Failure("its certificate is not trusted (SSL_CERT_FILE names the authorities)", UNTRUSTED)
+        return Failure(
+            "its certificate is not trusted (set SSL_CERT_FILE to a file of certificate authorities)", UNTRUSTED
+        )
     if isinstance(error, errors.NewConnectionError):
         return Failure(f"no connection was made ({getattr(error.__cause__, 'strerror', None) or 'refused'})")
     return Failure("it timed out" if isinstance(error, errors.TimeoutError) else "the connection broke")

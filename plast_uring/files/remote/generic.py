@@ -136,7 +136,11 @@ class GenericStore(Store):
             ) from None
         except (ValueError, TypeError) as error:
             known = scheme in fsspec.available_protocols()
-            reason = f"it raised {type(error).__name__}. Check storage_options" if known else "fsspec has none"
+            reason = (
+                f"it raised {type(error).__name__}. Check storage_options"
+                if known
+                else "fsspec does not know that scheme"
+            )
             raise ArgumentError(f"cannot make a filesystem for {scheme}://: {reason}.") from None
 
     def _info(self, url: str) -> Entry | str | None:
@@ -161,7 +165,7 @@ class GenericStore(Store):
 
 
 def _lost() -> None:
-    raise Failure("it did not arrive whole", 409)
+    raise Failure("the upload was incomplete", 409)
 
 
 def _entry(info: Mapping[str, Any]) -> Entry | str:

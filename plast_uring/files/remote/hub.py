@@ -152,7 +152,9 @@ class HubStore(Store):
 
     def _require_network(self, action: str) -> None:
         if constants.HF_HUB_OFFLINE:
-            raise UnreachableError(f"cannot {action}: HF_HUB_OFFLINE is set, and the cache lacks it. Unset that.")
+            raise UnreachableError(
+                f"cannot {action}: HF_HUB_OFFLINE is set, and the cache lacks it. Unset HF_HUB_OFFLINE to download it."
+            )
 
     def _call(self, action: str, function: Callable[[HfApi], T]) -> T:
         def request() -> T:

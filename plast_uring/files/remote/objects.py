@@ -29,7 +29,11 @@ _RANGE_TRIES = 3  # a CDN may ignore one range, and heed the next
 
 
 class Object:
-    """It has the fields of `os.stat_result` that we use. With a `witness`, the entry is what a manifest promises."""
+    """A remote file, with the fields of `os.stat_result` that we use.
+
+    If we know the file only from a manifest, that manifest is its `witness`. The first read then checks that the
+    manifest is unchanged, and that the file has the promised size.
+    """
 
     st_ino = 0
 

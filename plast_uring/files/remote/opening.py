@@ -81,7 +81,10 @@ class Opener:
             self._trees[origin] = Tree(store, cache, answers), way
         tree, known_way = self._trees[origin]
         if way != known_way:
-            raise ArgumentError(f"{name} reaches {origin} in two ways. Open each on its own, or use one for all.")
+            raise ArgumentError(
+                f"{name} reaches {origin} in two ways, such as with different logins. Use the same for all URLs, or "
+                "open them separately."
+            )
         bare = first.replace(f"{parts.login}@", "", 1) if parts.login else first
         spelled = bare.partition("#")[0].partition("?")[0].split("/", 3)[3:]
         tree.store.admit(parts, f"/{spelled[0]}".rstrip("/") if spelled else "")

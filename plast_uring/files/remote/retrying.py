@@ -53,7 +53,7 @@ class ChangedError(DataError):
 
 def changed(url: str) -> ChangedError:
     return ChangedError(
-        f"cannot read {url}: it was replaced after the dataset was opened, and the two must not be blended. "
+        f"cannot read {url}: it was replaced after the dataset was opened, so old and new data would be mixed. "
         "Restore it, or open the dataset again for the new data."
     )
 

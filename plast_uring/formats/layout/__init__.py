@@ -78,7 +78,7 @@ class Layout:
 
     @property
     def block_tokens(self) -> int:
-        """The tokens that are typically made at once, or 0. A block shuffle's blocks should be no smaller."""
+        """The mean tokens in a decoded block, or 0 if there are none. A block shuffle's blocks should be no smaller."""
         made = [(s.tokens, len(s.blocks.starts) - 1) for s in self.shards.unusual.values() if s.blocks is not None]
         return sum(tokens for tokens, _ in made) // max(1, sum(blocks for _, blocks in made))
 

@@ -1,4 +1,4 @@
-"""Whether bytes that nothing describes are tokens, and have the width that the user gave."""
+"""Checks for bare tokens: files of ids with no header or index. Are they tokens at all, and is `dtype` right?"""
 
 import re
 import struct
@@ -16,7 +16,7 @@ _MIN_SAMPLE_BYTES = 128
 _LARGE_VOCABULARY = 2**19  # twice the largest in common use
 _FEW_FILES = 256  # so many local ones are all looked at
 _ENDS = 8
-_OWN_FORMAT = "Open it apart from the others, and leave format and dtype out"
+_OWN_FORMAT = "Open it separately, and leave format and dtype out"
 _HEADERS = {
     b"\x93NUMPY": "a NumPy file",
     struct.pack("<ii", 20240520, 1): "an llm.c shard",
@@ -43,7 +43,7 @@ _NO_TOKENS = {
 }
 # Single bytes may well be the tokens of such text.
 _NO_WIDE_TOKENS = _NO_TOKENS | {
-    rb'(?i)\s*(<!doctype|<html|<\?xml|\{\s*"[ -~]{8})': "It is a web page or JSON: fetch the shard again"
+    rb'(?i)\s*(<!doctype|<html|<\?xml|\{\s*"[ -~]{8})': "It is a web page or JSON: download the shard again"
 }
 
 
@@ -58,7 +58,7 @@ def check(files: FileList, dtype: np.dtype[Any], *, width_is_known: bool) -> Non
     for number, head in zip(numbers, heads, strict=True):
         if said := signatures.explain(head, _NO_WIDE_TOKENS if dtype.itemsize > 1 else _NO_TOKENS):
             raise DataError(
-                f"{files.paths[number]} holds no bare tokens. {said}. If it does hold them, pass format='raw'."
+                f"{files.paths[number]} is not a file of raw tokens. {said}. If it really is one, pass format='raw'."
             )
     if width_is_known or (files.sizes % dtype.itemsize).any():  # the caller refuses that
         return
@@ -71,8 +71,8 @@ def check(files: FileList, dtype: np.dtype[Any], *, width_is_known: bool) -> Non
 def likelier_bits(sample: bytes, dtype: np.dtype[Any]) -> int | None:
     """The width that the bytes seem to have, if it is not that of `dtype`.
 
-    Ids fit a vocabulary at their own width. At a narrower one they still do, but every second value is tiny. At a wider
-    one, two of them make one huge number.
+    Read at the right width, ids fit a vocabulary. Read too narrow, every second value is the upper half
+    of an id, and so is tiny. Read too wide, two ids merge into one huge number.
     """
     if len(sample) < _MIN_SAMPLE_BYTES:
         return None
@@ -91,7 +91,7 @@ def likelier_bits(sample: bytes, dtype: np.dtype[Any]) -> int | None:
 def warn_of_width(path: str, dtype: np.dtype[Any], bits: int, other_remedy: str = "") -> None:
     sign = f"every second {dtype} value in {path} is tiny"
     if bits < 8 * dtype.itemsize:
-        sign = f"most {dtype} values in {path} lie beyond any vocabulary"
+        sign = f"most {dtype} values in {path} are too large for any vocabulary"
     name = "int64" if bits == 64 else f"uint{bits}"
     message = f"{sign}, so it looks like {bits}-bit tokens. Pass dtype={name!r}{other_remedy}."
     warnings.warn(printable(message), RuntimeWarning, stacklevel=6)

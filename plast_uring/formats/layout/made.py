@@ -1,4 +1,4 @@
-"""Blocks that any format may need: tokens made wider, and a run that crosses from one file into the next."""
+"""Two kinds of `Blocks` for any format: ids converted to a wider type, and a document that spans two files."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -62,7 +62,7 @@ class Runs(Protocol):
 
 
 class Blocks(Protocol):
-    """A shard whose bytes must be made before they can be read. They are made a block at a time, into the cache."""
+    """For a shard that cannot be read in place, such as a compressed one. Its blocks are decoded into the cache."""
 
     @property
     def key(self) -> str:

@@ -14,7 +14,7 @@ from ...files import File, Folder, remote
 NAME = "manifest.json"
 REPORT = "bad_rows.jsonl"
 FORMAT = "plast_uring"
-VERSION = 2  # only data with masks has it: a release that knows of none must not train on that data
+VERSION = 2  # written only for data with loss masks, so that a release which would ignore them refuses it
 MAX_ID = {"uint16": 2**16 - 1, "uint32": 2**31 - 1}  # Megatron reads the wide form as signed
 TOKENS, INDEX, MASK, CHECKSUMS, ORIGINS = ".bin", ".idx", ".mask", ".crc", ".origins"
 # The one list of a shard's files: each suffix, with the field of `ShardEntry` that has the file's checksum.
@@ -51,11 +51,11 @@ class Manifest:
     bos: int | None
     eos: int | None
     tokenizer: dict[str, Any]
-    job: dict[str, Any]  # the inputs and settings, by which a finished job is known again
+    job: dict[str, Any]  # the inputs and settings, to recognise a finished job when it is run again
     empty_documents: int
     shards: list[ShardEntry]
     bad_rows: int = 0  # that were skipped; REPORT lists them
-    boundaries: bool = True  # False: converted from data that has none, so the entries of an index are no documents
+    boundaries: bool = True  # False if converted from data without documents: the .idx entries are arbitrary cuts
 
     @property
     def has_masks(self) -> bool:
@@ -103,7 +103,7 @@ def read(folder: str | Folder) -> Manifest:
 
 
 def read_apart(folder: str | Folder) -> tuple[Manifest, Columns]:
-    """The manifest without its shards, and those."""
+    """The manifest with an empty list of shards, and the shards as columns, which is faster for very many."""
     path = (Folder.at(folder) if isinstance(folder, str) else folder) / NAME
     if remote.is_url(path):
         text = File.at(path).read()
@@ -113,7 +113,9 @@ def read_apart(folder: str | Folder) -> tuple[Manifest, Columns]:
     try:
         content = json.loads(text)
         if not isinstance(content, dict) or content.get("format") != FORMAT:
-            raise DataError(f"{path} was not written by plast_uring. Pass format=, such as 'raw' for bare tokens.")
+            raise DataError(
+                f"{path} was not written by plast_uring. Pass format=, such as 'raw' for headerless token files."
+            )
         if _number(content, "version", 1) > VERSION:
             raise DataError(
                 f"{path} has format version {content['version']}, and this release reads up to {VERSION}. "

@@ -33,7 +33,7 @@ def describe(request: Request) -> Layout:
     if not folder.has(manifest.NAME):
         raise DataError(
             f"{folder} has no {manifest.NAME}, so the dataset is unfinished: its job is still running or was stopped, "
-            "or a copy is incomplete. Run the pretokenize job to its end, or copy the folder again. "
+            "or a copy is incomplete. Finish the pretokenize job, or copy the folder again. "
             "For Megatron's own files, pass format='megatron'."
         )
     content, columns = manifest.read_apart(folder)
@@ -88,12 +88,12 @@ def shard_files(
 
 
 def _sidecars(folder: Folder, names: list[str], has_sidecar: NDArray[np.bool_], sizes: NDArray[np.int64]) -> FileList:
-    """One for each shard. Where an append to an older dataset has left a shard without, the first stands in."""
+    """The `.crc` of each shard. A shard of release 0.1.0 has none, and gets another's as an unused placeholder."""
     paths = folder.paths_of([name + CHECKSUMS for name in itertools.compress(names, has_sidecar)])
     try:
         found = _sized(paths, sizes[has_sidecar])
     except (MissingError, DataError) as error:
-        raise type(error)(f"{error} `plast-uring index` also makes this file anew.") from None
+        raise type(error)(f"{error} Or run `plast-uring index`, which rebuilds checksum files.") from None
     numbers = np.maximum(0, np.cumsum(has_sidecar) - 1)
     return FileList([found.paths[number] for number in numbers.tolist()], found.table[numbers])
 

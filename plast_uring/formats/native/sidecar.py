@@ -1,4 +1,4 @@
-"""`shard_NNNNN.crc`, which has the block checksums (see files/checksums.py) of the shard's files.
+"""The sidecar, `shard_NNNNN.crc`, which holds the block checksums (see files/checksums.py) of a shard's files.
 
 It has a section for each of `manifest.CHECKED_FILES` that the shard has, in that order, and nothing else. A file's
 salt is its XXH3 in the manifest.

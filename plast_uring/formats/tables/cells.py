@@ -72,7 +72,7 @@ class Cells(NamedTuple):
 
     def as_tokens(self, dtype: np.dtype[Any], in_place: bool) -> TokenRows:
         lengths, rest = np.divmod(self.ends - self.starts, dtype.itemsize)
-        require(rest == 0, f"is no whole number of {dtype} tokens")
+        require(rest == 0, f"is not a whole number of {dtype} tokens")
         return TokenRows(self.content, self.starts, lengths, dtype, 0 if in_place else None)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...errors import ArgumentError, DataError
 
-Way = tuple[str, ...]  # to a column, through nested fields
+Way = tuple[str, ...]  # the path to a column through nested fields, such as ("page", "body")
 # "tokens" is any array of integers. "bytes" may be either tokens or text, and "binary" only text.
 Holds = Literal["tokens", "text", "bytes", "binary", "columns", "other"]
 TEXT = "text"  # the name of the column that is taken unasked
@@ -85,7 +85,7 @@ def _chat_field(columns: Sequence[Column]) -> str | None:
 
 
 def _guesses(columns: Sequence[Column], sample: Callable[[Column], Sequence[str]]) -> list[Column]:
-    """The only column of strings, unless it holds tags; or `content`, if nothing but tags stands beside it."""
+    """The only column of strings, unless it is metadata (tags); or `content`, if all other strings are metadata."""
     strings = [column for column in columns if column.holds == "text"]
     if len(strings) > 1:
         others = [column for column in strings if _last_word(column) not in _CONTENT]
@@ -133,8 +133,8 @@ def choose_tokens(path: str, columns: Mapping[str, Column], wanted: str | None, 
             raise ArgumentError(f"several columns of {path} could hold the tokens. Pass column=. It has {listing}.")
         if not fitting:
             raise ArgumentError(
-                f"{path} has no column of tokens. It has {listing}. Text must go through pretokenize first, and a "
-                "pickle is never loaded."
+                f"{path} has no column of tokens. It has {listing}. If it holds text, run pretokenize first. Pickled "
+                "tokens cannot be read: a pickle is never loaded."
             )
         wanted = fitting[0]
     if wanted not in columns or columns[wanted].holds not in ("tokens", "bytes"):

@@ -31,7 +31,7 @@ def find(table: Table, tokens: str, wanted: str | None) -> Found:
         raise ArgumentError(f"{table.file.path} has no column {wanted!r}. Pass one of {list(columns)} as mask=.")
     names = [name for name in (PADDING, *(LOSS_COLUMNS if wanted == AUTO else [wanted])) if name in columns]
     if wanted == AUTO and LABELS in names and columns[LABELS].holds not in ("tokens", columns[tokens].holds):
-        names.remove(LABELS)  # those of a classification
+        names.remove(LABELS)  # they are class labels, not a mask
     names = [name for name in names if name != tokens]
     for name in names:
         if not _holds_numbers(columns[name]):
@@ -63,7 +63,7 @@ def unpadded(
         lengths = before[ends] - before[starts]
         firsts = np.where(lengths > 0, before.searchsorted(before[starts], "right") - 1, starts)
         for row in np.flatnonzero(before[firsts + lengths] != before[ends])[:1]:
-            raise marks.refusal(first_row + row, "has a 0 between two 1s, and padding lies only at a row's ends")
+            raise marks.refusal(first_row + row, "has a 0 between two 1s, but padding may only be at a row's ends")
         yield rows._replace(offsets=rows.offsets + (firsts - starts) * rows.dtype.itemsize, lengths=lengths)
 
 

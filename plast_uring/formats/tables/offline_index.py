@@ -1,4 +1,4 @@
-"""`plast_uring.index`: scans kept beside the shards, which spares every machine the scan."""
+"""The offline index, `plast_uring.index`: scan results stored beside the shards, so no machine has to scan."""
 
 import contextlib
 import os
@@ -47,7 +47,8 @@ def for_tokens(format: str, files: Sequence[File], column: str | None, whole: bo
         )
 
     results = load(files, suits, whole)
-    # A copy has other time stamps. Blocks are checked as they are decoded, but nothing would check runs.
+    # Other time stamps may mean a copy, or an edit. A decoded block is compared with its hash from the scan, so an edit
+    # would show. Tokens that are read in place ("offset") have no such check, so those files are scanned again.
     for file, entry in zip(files, results.entries, strict=True) if results else ():
         if entry["stamp"] != file.stamp and "offset" in entry:
             return None
@@ -81,7 +82,7 @@ def load(files: Sequence[File], suits: Callable[[dict[str, Any]], bool], whole: 
         by_path = {folder.inside(entry["name"]): entry for entry in about["files"]}
         problem = _staleness(files, by_path, whole)
     if problem:
-        message = f"the index {path} is stale: {problem}. The files are read in its place. Run `plast-uring index`."
+        message = f"the index {path} is stale: {problem}. Opening is slower without it. Run `plast-uring index` again."
         warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
         return None
     return scan_cache.StoredScans(path, content, [by_path[file.path] for file in files], is_index=True)

@@ -116,7 +116,7 @@ class Scans:
                 with trying_to(f"write the scan of {files[0].path} to a temporary file"):
                     make(None)
             content = made[0]
-            message = f"the scan of {files[0].path} cannot be kept, and will run again next time: {error}"
+            message = f"the scan of {files[0].path} cannot be cached, so opening will be slow next time too: {error}"
             warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
         return StoredScans(store.path(name), content, (parsed[0] if parsed else scan_file.parse(content))["files"])
 

@@ -101,7 +101,10 @@ class Table(abc.ABC):
         return [Section(0, self.count(), self.file.size)]
 
     def outlined(self) -> "Table | None":
-        """If the file's head alone tells where the tokens lie: a table that reads only that, and has zeros for them."""
+        """A table that reads only the file's head and gives zeros for tokens, if the head shows where rows lie.
+
+        A scan uses it to avoid downloading a remote file.
+        """
         return None
 
     def columns(self) -> dict[str, Column]:

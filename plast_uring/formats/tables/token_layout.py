@@ -175,6 +175,6 @@ class _Decoded:
             yield tokens
         if byte != end or digest.value != expected:
             raise DataError(
-                f"rows {start} to {stop} of {self.table.file.path} are not as they were when it was scanned. Restore "
-                "the file, or run `plast-uring index` again if it has an index, and open the dataset again."
+                f"rows {start} to {stop} of {self.table.file.path} have changed since it was indexed or opened. "
+                "Restore the file, or run `plast-uring index` again if it has an index, and open the dataset again."
             )

@@ -1,6 +1,7 @@
 """Finding what the model must write: from the end of the generation prompt through the token that ends the turn.
 
 There are three methods. Each gives the spans of every answer by its message's number, or None if it cannot be sure.
+A stretch is the text that one round of the template's loop over the messages wrote (see `sandbox.py`).
 """
 
 import bisect
@@ -39,7 +40,7 @@ class AnswerFinder:
         self._prompts = self._generation_prompts(render)
         self._header = self._shortest_header(render)  # what every answer has of the generation prompt
         last, after_last = _closing(render, [_QUESTION, _ANSWER])
-        self._closings = last, last  # what a turn has after its content; and what the last turn has
+        self._closings = last, last  # the text after an answer's content: in mid-conversation, and at the end
         with contextlib.suppress(Refused):
             self._closings = _closing(render, [_QUESTION, _ANSWER] * 2, last)[0], last
         self.ends_last_answer = bool(last.strip() or self._marker.search(after_last))

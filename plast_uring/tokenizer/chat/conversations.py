@@ -35,7 +35,7 @@ _LAYOUTS = (
 class Refused(Exception):
     """Why a row cannot be trained on."""
 
-    def __init__(self, reason: str, remedy: str = "Mend or remove it") -> None:
+    def __init__(self, reason: str, remedy: str = "Fix or remove it") -> None:
         self.reason = reason
         self.remedy = remedy
 
@@ -63,7 +63,7 @@ def fields(column: str | None) -> tuple[str, ...]:
 
 
 def parse(row: Any, column: str | None, padded: bool) -> Conversation | Completion:
-    """`padded` says that the row comes from Arrow, whose structs have a null for each key that only other rows have."""
+    """`padded` says that the row comes from Arrow, which adds a null for each key that only other rows have."""
     if not isinstance(row, dict):
         raise Refused("it is not an object with fields", _LAYOUTS)
     row = {name: value for name, value in row.items() if value is not None}
@@ -91,7 +91,7 @@ def _layout(row: dict[str, Any], column: str | None) -> tuple[list[Message], int
         if name in row:
             return _objects(row[name], name), 0
     if column:
-        raise Refused(f"it has no field {column!r}", "Mend or remove it, or pass another text_column")
+        raise Refused(f"it has no field {column!r}", "Fix or remove it, or pass another text_column")
     if "prompt" in row and "completion" in row:
         prompt, completion = (_turns_or_text(row[name], name) for name in ("prompt", "completion"))
         if isinstance(prompt, str) and isinstance(completion, str):

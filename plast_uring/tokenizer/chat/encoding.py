@@ -150,7 +150,7 @@ def _check_unicode(text: str) -> None:
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError:
-        remedy = "Mend or remove it; or, if the file has another encoding, pass that as encoding"
+        remedy = "Fix or remove it; or, if the file has another encoding, pass that as encoding"
         raise Refused("its text has a lone surrogate, or a byte that is not UTF-8", remedy) from None
 
 

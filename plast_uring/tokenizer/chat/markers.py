@@ -1,7 +1,10 @@
 """Markers: the tokens that give a conversation its structure, such as `<|im_end|>`.
 
-Only the template may write them. Where a message spells one, the spelling is hidden while the template runs, and
-comes back as plain text for a copy of the tokenizer that knows its markers by private names.
+Only the template may write them. A user who types "<|im_end|>" must get ordinary text, which takes three steps:
+
+1. `hide` replaces the marker in the message with a run of digits, and the template renders that.
+2. `privately` gives the template's own markers private names, and turns the digits back into "<|im_end|>".
+3. A copy of the tokenizer that knows the markers only by their private names encodes the result.
 """
 
 import itertools
@@ -15,7 +18,7 @@ from numpy.typing import NDArray
 
 from ..encoders import BYTES_EOS
 
-# Digits outlive `tojson`, `trim` and `upper`. The number of the marker follows.
+# A hidden marker is these digits, then its id. Digits pass through `tojson`, `trim` and `upper` unchanged.
 _HIDDEN = "80417352996104738265"
 _HIDDEN_MARKER = re.compile(_HIDDEN + r"([0-9]{10})")
 

@@ -1,8 +1,9 @@
-"""From spans of characters to a bit for each token, without offsets, which not every encoder has.
+"""Turning the character spans of the answers into a loss mask over tokens.
 
-The text is encoded whole, since its parts would get other ids. The k-th marker in the text is the k-th among the ids.
-From the last marker before an edge, the text is encoded again up to that edge, and the ids that agree lie before it.
-So a token that straddles the start of a span is trained on.
+Not every encoder gives character offsets, and encoding the spans one by one would give other ids. So the text is
+encoded whole, and markers serve as anchors: the k-th marker in the text is the k-th marker among the ids. To find the
+token at a span's edge, we encode the text from the last marker up to that edge, and count the ids that agree with
+those of the whole. So a token that straddles the start of a span is trained on.
 """
 
 import bisect
@@ -17,7 +18,7 @@ from .conversations import Refused
 from .markers import Markers
 from .sandbox import Span
 
-_LONGEST_HEADER = 100  # characters; what is longer will hardly come again
+_LONGEST_HEADER = 100  # in characters. Shorter texts, such as "assistant\n", recur and are cached
 
 
 def agreeing(ids: NDArray[Any], first_ids: list[int]) -> int:
@@ -38,8 +39,10 @@ class Masker:
         places = self._is_marker[ids].nonzero()[0]
         if ids[places].tolist() != [markers.ids[match[0]] for match in found]:
             raise Refused(
-                f"its text has {len(found)} marker(s), and the tokenizer makes others of it ({len(places)})",
-                "Remove text that looks like a marker, or check that the tokenizer's added tokens are not `normalized`",
+                f"its rendered text has {len(found)} special token(s), which do not match the {len(places)} among its "
+                "ids",
+                "Remove text that looks like a special token, or check that the tokenizer's added tokens are not "
+                "`normalized`",
             )
         starts, anchors = [match.start() for match in found], places.tolist()
 

@@ -14,12 +14,24 @@ SET_FOR_EACH_ROW = ("messages", "tools", "add_generation_prompt")  # so no varia
 
 @dataclass(frozen=True)
 class Chat:
-    """How `pretokenize` renders conversations, and which of their tokens are trained on.
+    """How `pretokenize` turns conversations into tokens, and which of those tokens get loss.
+
+    `chat=True` stands for `Chat()`: the model's own chat template, with loss on all of the assistant's messages.
+    Pass a `Chat` to change either:
+
+        pretokenize("chats.jsonl", "sft/", tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct", chat=Chat(train_on="last"))
+
+    Each row of the input is one conversation, such as `{"messages": [{"role": "user", "content": "Hi"}, ...]}`.
+    ShareGPT's `conversations`, `prompt` with `completion`, and Alpaca's `instruction` with `output` work too.
+    docs/fine-tuning.md has the details.
 
     Args:
-        template: A Jinja template, the path of one, or the name of one of the tokenizer's. By default its own.
-        train_on: "answers" for all that the assistant writes, "last" for its last message, or "all" for every token.
-        variables: For the template, such as `{"enable_thinking": False}`. A row's `chat_template_kwargs` override them.
+        template: The chat template: Jinja text, the path of a Jinja file, or the name of one of the tokenizer's
+            templates. By default, the tokenizer's default template is used.
+        train_on: Which tokens get loss. "answers": all of the assistant's messages, with the token that ends each.
+            "last": only the assistant's last message. "all": every token, prompts included.
+        variables: Extra variables for the template, such as `{"enable_thinking": False}`. The values must be plain
+            JSON. A row can override them in its field `chat_template_kwargs`.
     """
 
     template: arguments.PathLike | None = None

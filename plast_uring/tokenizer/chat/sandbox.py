@@ -129,7 +129,7 @@ def literal_text(source: str) -> str:
 
 def _not_jinja(error: jinja2.TemplateSyntaxError) -> ArgumentError:
     reason = str(error.message).rstrip(".")
-    return ArgumentError(f"the chat template is not valid Jinja, at line {error.lineno}: {reason}. Mend it.")
+    return ArgumentError(f"the chat template is not valid Jinja, at line {error.lineno}: {reason}. Fix it.")
 
 
 class Renderer:

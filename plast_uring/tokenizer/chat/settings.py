@@ -34,7 +34,7 @@ class ChatSettings:
         return dataclasses.asdict(self)
 
     def on_date_of(self, record: Any) -> "ChatSettings":
-        """With the date of an earlier job, if that is all that differs: its work must fit on another day too."""
+        """Use an earlier job's date if nothing else differs, so that the job can be resumed on another day."""
         earlier = dataclasses.replace(self, date=record.get("date")) if isinstance(record, dict) else self
         return earlier if earlier.date and earlier.record() == record else self
 

@@ -76,14 +76,17 @@ class Template:
             raise
         except Exception as error:
             reason = f"the chat template fails on it ({str(error).strip()[:300] or type(error).__name__})"
-            raise Refused(reason, f"Mend it, or {_OTHER_TEMPLATE}") from None
+            raise Refused(reason, f"Fix it, or {_OTHER_TEMPLATE}") from None
 
     def _job(self, messages: list[Message], render: Render, finder: AnswerFinder) -> tuple[Job, bool]:
         """Rendered, and whether an EOS had to be put after the last answer."""
         rendered = render(messages, False)
         if needs_eos := messages[-1]["role"] == ASSISTANT and not finder.ends_last_answer:
             if self._eos is None:
-                raise Refused("the chat template writes no token after the last answer", "Pass one to stop on as eos")
+                raise Refused(
+                    "the chat template writes no token after the last answer",
+                    "Pass the token that the model should stop on as eos",
+                )
             rendered = rendered._replace(text=rendered.text + self._eos)
         answers = [number for number, message in enumerate(messages) if message["role"] == ASSISTANT]
         return Job(messages, answers, rendered, render), needs_eos

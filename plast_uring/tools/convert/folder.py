@@ -17,7 +17,7 @@ def replaced(
     definition: bytes | None,
     overwrite: bool,
 ) -> list[str]:
-    """The files that must go, a manifest first. Only names that a conversion writes do, and only with `overwrite`."""
+    """The files to remove, a manifest first. Raises without `overwrite`, or for files that no conversion writes."""
     if not overwrite and (out.work / publish.JOB_FILE).exists():
         raise publish.exists(out.place, "it has the unfinished work of another job")
     names = out.names()

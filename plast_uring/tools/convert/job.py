@@ -117,7 +117,7 @@ def _notes(conversion: Conversion, module: Any) -> list[str]:
         notes.append("The source's loss masks were not written, so all tokens will be trained on.")
     if module in (to_native, to_parquet) and not documents.are_known(dataset):
         result = f"a row is up to {module.WINDOW:,} tokens" if module is to_parquet else "the output records none"
-        notes.append(f"The source does not record documents, so {result}. --eos cuts it after each such id.")
+        notes.append(f"The source does not record documents, so {result}. Pass --eos to end a document at that id.")
     if module in (to_plast, to_llmc) and dataset.num_documents is not None:
         notes.append("This format has no index: only a separator among the tokens shows where a document ends.")
     if module is to_llmc and conversion.dtype.itemsize > 2:

@@ -100,7 +100,8 @@ class SourcePass:
             place = f"{shard.path} has the id {conversion.highest_seen} at token {within + int(tokens.argmax())}"
             if conversion.tokenizer and conversion.highest_seen > conversion.tokenizer.highest_id:
                 raise ArgumentError(
-                    f"{place}, and the tokenizer's ids end at {conversion.tokenizer.highest_id}. Check both."
+                    f"{place}, and the tokenizer's ids end at {conversion.tokenizer.highest_id}. Check --tokenizer and "
+                    "--dtype."
                 )
             if conversion.highest_seen > self._limit:
                 raise ArgumentError(

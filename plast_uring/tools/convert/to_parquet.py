@@ -32,7 +32,7 @@ def write(draft: Path, stretches: Iterable[Stretch], conversion: Conversion) -> 
 
     if int(pa.__version__.partition(".")[0]) < _FIRST_PYARROW:
         raise DependencyError(
-            f"content-defined chunking needs a newer pyarrow than {pa.__version__}. "
+            f"writing Parquet (with content-defined chunking) needs a newer pyarrow than {pa.__version__}. "
             f"Run `pip install 'pyarrow>={_FIRST_PYARROW}'`."
         )
     schema = pa.schema({COLUMN: pa.list_(pa.int32())})
@@ -55,7 +55,7 @@ def finish(work: Path, shards: list[str], conversion: Conversion) -> dict[str, s
 
 
 def _groups(stretches: Iterable[Stretch]) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]:
-    """A group ends at the first mark past a quarter of `GROUP_TOKENS`, and at the latest at eight times as many."""
+    """The row groups. One ends at the first marked document after `GROUP_TOKENS // 4`, or at `8 * GROUP_TOKENS`."""
     held: list[tuple[NDArray[np.int32], NDArray[np.int64]]] = []
     start = 0  # of the group, counted from that of the stretch
     for stretch in stretches:

@@ -21,5 +21,5 @@ def write(draft: Path, stretches: Iterable[Stretch], conversion: Conversion) -> 
 
 
 def finish(work: Path, shards: list[str], conversion: Conversion) -> dict[str, str]:
-    """Shard 0 comes last: its absence shows, where that of the highest number would not."""
+    """Shard 0 is moved last. If we are killed, a reader notices that it is missing; it would not miss the highest."""
     return {draft: f"pretokenized_shard_{number}.bin" for number, draft in reversed(list(enumerate(shards)))}

@@ -1,4 +1,4 @@
-"""The questions that can be put to a dataset."""
+"""`Inspector`, the Python interface behind `plast-uring inspect`."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -22,12 +22,29 @@ def _checked(seq_len: int) -> int:
 
 
 class Inspector:
-    """Looks inside a dataset of any format. Every answer is plain data. docs/tools.md lists their keys.
+    """Shows what is in a dataset: its size, its document lengths, its text, and the batch of any training step.
+
+        inspector = Inspector("tokens/")
+        print(inspector.summary()["tokens"], inspector.document(0)["text"])
+        rows = inspector.step(1000, seq_len=2048, batch_size=32, seed=0)["rows"]
+
+    Results are plain dicts and lists. Text comes in pieces. A piece is a run of tokens from one document, as a dict:
+
+        ids       The token ids.
+        text      The decoded text, or None if there is no tokenizer.
+        shard     The path of the file that holds the tokens.
+        document  The document's number, or None if the format does not record documents.
+        start     The position of the first token in the whole dataset.
+        origin    The `file` and `row` that the document was tokenized from. Present only if that was recorded.
+        mask      For each id, whether it is trained on. This and `spans` are present only for data with a loss mask.
+        spans     The text in parts. Each has its `text`, whether it is `trained` on, and whether it is a `marker`,
+                  which is one of the tokenizer's added tokens, such as the end of a turn.
 
     Args:
-        data: A `Dataset`, or whatever `open_dataset` takes; also a table of text, for its rows. Of a `Mixture` or
-            its file, only steps can be seen.
-        tokenizer: For decoding, in any form that `pretokenize` takes. A dataset of ours brings its own.
+        data: A `Dataset`, or anything that `open_dataset` takes. For files of text, such as Parquet or JSON Lines, only
+            `summary`, `schema`, `row` and `html` work. For a `Mixture` or its TOML file, only `step` and `html` work.
+        tokenizer: The tokenizer to decode with, in any form that `pretokenize` takes. A dataset in our format has its
+            own, and needs none.
         format, dtype, column, split, eos, bos, mask, config, storage_options: As for `open_dataset`.
     """
 
@@ -59,7 +76,21 @@ class Inspector:
         self._given = None if tokenizer is None else load(tokenizer)
 
     def summary(self) -> dict[str, Any]:
-        """The format, the totals, the markers, and each shard. What is not recorded is None."""
+        """An overview of the dataset. A value that the format does not record is None.
+
+        The keys are:
+
+            format, dtype, column     How the tokens are stored.
+            tokens, documents, bytes  The totals.
+            shards                    For each file: its `path`, `bytes`, `tokens` and `documents`.
+            tokenizer, libraries      The tokenizer's name, and the libraries that encoded the text.
+            highest_id, bos, eos      Ids. `bos_token` and `eos_token` have the text of the last two.
+            mask                      The name of the loss mask.
+            in_place                  False if the tokens must be downloaded or decoded before they can be read.
+            checked                   Whether reads are compared with checksums.
+
+        For files of text there are only `format`, `rows`, `bytes`, `shards`, and `tokens`, which is None.
+        """
         if not self._has_tokens:
             files = [{"path": t.file.path, "bytes": t.file.size, "rows": count} for t, count in self._counted_tables]
             totals = {key: sum(file[key] for file in files) for key in ("bytes", "rows")}
@@ -98,13 +129,16 @@ class Inspector:
         return {"tokenizer": name, "libraries": (layout.tokenizer or {}).get("libraries"), **spelled}
 
     def schema(self) -> dict[str, str]:
-        """The columns of the first shard with their types, as the format spells them. Bare tokens are one column."""
+        """The names and types of the first file's columns. A format without columns has one, called `tokens`."""
         if self._tables:
             return {name: column.type for name, column in self._tables[0].columns().items()}
         return {"tokens": self._dataset.dtype.name}
 
     def row(self, i: int) -> dict[str, Any]:
-        """Every column of row `i`, counted over all shards. Pickles and images stay bytes."""
+        """Every column of row `i`, counted from 0 across all files.
+
+        In a format without columns, a row is a document. Pickles and images are returned as bytes.
+        """
         left = i = arguments.integer("the row's number", i, -arguments.MAX_INT)
         if not self._tables:
             return {"tokens": self._dataset.read(*pieces.document_span(self._dataset, i))}
@@ -118,21 +152,34 @@ class Inspector:
         raise RangeError(f"there is no row {i}: the rows are 0 to {i - left - 1}")
 
     def lengths(self) -> dict[str, Any]:
-        """The documents' lengths in tokens: percentiles, and a histogram by powers of two."""
+        """Statistics of the documents' lengths, in tokens.
+
+        The keys are `documents` (their number), `mean`, `min`, `median`, `p90`, `p99`, `max` and `histogram`. That
+        has a bin for each power of two, with its range (`from`, `to`) and its `documents` and `tokens`.
+        """
         documents.separator(self._dataset)  # says what to pass if documents are not known
         return dict(measures.measure(self._dataset, None)["lengths"])
 
     def padding(self, seq_len: int) -> dict[str, dict[str, Any]]:
-        """What each packing makes of one epoch. Where documents are not known, there is only "concat"."""
+        """What each way of packing would cost over one epoch, for batches with targets and this context length.
+
+        The result has an entry for "pad", "best_fit" and "concat", or only the last if documents are not known.
+        Each entry has:
+
+            rows           The number of rows in an epoch.
+            padding        The number of padding tokens. `padding_share` is their fraction of all positions.
+            dropped        The number of tokens that are in no row.
+            cut_documents  The number of documents that are split across rows.
+        """
         return dict(measures.measure(self._dataset, _checked(seq_len))["padding"])
 
     def document(self, i: int) -> dict[str, Any]:
-        """Document `i`: its `shard`, its `start` among the tokens, its `ids`, and with a tokenizer its `text`."""
+        """Document `i`, counted from 0, as one piece: a dict with its `ids`, its `text` and more (see `Inspector`)."""
         i = arguments.integer("the document's number", i, -arguments.MAX_INT)
         return pieces.describe(self._dataset, self._tokenizer, *pieces.document_span(self._dataset, i), i)
 
     def tokens(self, start: int, stop: int) -> list[dict[str, Any]]:
-        """Any range of tokens, as pieces like that of `document`: one for each shard and document in it."""
+        """The tokens from `start` up to `stop`, as pieces. A new piece begins with each document and each file."""
         Dataset(self._dataset).read(start, stop)  # checks the range
         return self._pieces(self._dataset, int(start), int(stop))
 
@@ -145,15 +192,25 @@ class Inspector:
         epoch: int | None = None,
         **loader_arguments: Any,
     ) -> dict[str, Any]:
-        """The rows that a step of a training run had, each with its pieces.
+        """The batch that a training run got at one step.
+
+        Describe the run with a saved `state`, or with the arguments of its `Loader`. Without a state, we assume that
+        the run never changed its batch size and never skipped a step.
 
         Args:
-            step: Counts the batches that the run took, from 0 and on through its epochs.
-            state: From `state_dict()`. It gives the loader's arguments but for `world_size` and `output`, and the
-                weights, batch sizes, lengths and skips of all earlier steps. Without `step`, it is the next one.
-            after: In place of `step`: so many steps after that next one.
-            epoch: Makes `step` count from the start of this epoch, as `batch_at` does.
-            loader_arguments: Those of the run's `Loader`. Without `rank`, the rows of all ranks are given.
+            step: The number of the batch. The count starts at 0 and continues across epochs. With a `state`, the
+                default is the next batch after it.
+            state: The result of the loader's `state_dict()`. It records the loader's arguments, except `world_size`
+                and `output`, and every earlier change of weights, batch size or length, and every skip.
+            after: Use this in place of `step` for the batch that comes so many steps after the state's next one.
+            epoch: Count `step` from the start of this epoch, as `Loader.batch_at` does.
+            loader_arguments: The arguments of the run's `Loader`, such as `seq_len`, `batch_size`, `world_size` and
+                `seed`. Without `rank`, you get the rows of all ranks.
+
+        Returns:
+            A dict with `epoch`, `position`, `seq_len`, `packing` and `rows`. Each row has its `rank`, its number in
+            that rank's batch (`row`), the name of its `source` in a mixture, the number of its `sample`, its count of
+            `padding` tokens, and its `pieces`. `sample` is None for a dummy row that only fills up the last batch.
         """
         given = {"config": self._config} | loader_arguments
         data = Sources([self._dataset], [], []) if self._mixture is None else sources_of(self._mixture)
@@ -173,9 +230,12 @@ class Inspector:
         return {**cursor._asdict(), "seq_len": seq_len, "packing": run.packing, "rows": rows}
 
     def html(self, path: arguments.PathLike, *, seq_len: int = 2048, step: Mapping[str, Any] | None = None) -> None:
-        """Write one self-contained page: the summary, the plots, and the packed rows at `seq_len`.
+        """Write a self-contained web page with the summary, a histogram of lengths, and a picture of each packing.
 
-        `step` is a result of `step()` to show as well. An earlier page at `path` is replaced, and no other file.
+        Args:
+            path: The file to write. An earlier report there is replaced, but any other file is an error.
+            seq_len: The context length for which the packings are shown.
+            step: A result of `step()`, to show that batch too.
         """
         if step is not None and not (isinstance(step, Mapping) and "rows" in step):
             raise ArgumentError(f"step must be a result of Inspector.step(), not a {type(step).__name__}")
@@ -188,7 +248,7 @@ class Inspector:
         )
 
     def _write_page(self, path: arguments.PathLike, asked: dict[str, Any], seq_len: int) -> dict[str, Any]:
-        """Returns what was asked for with the overview, but without what only a page shows."""
+        """Write the page, and return its content for `--json`, without the samples and pictures that the page adds."""
         place = arguments.path("the page's path", path)
         page.check_path(place)
         report = asked if self._mixture is not None and "step" in asked else self._overview(seq_len, page.ROWS) | asked
@@ -206,7 +266,10 @@ class Inspector:
     @property
     def _contents(self) -> Contents:
         if self._mixture is not None:
-            raise ArgumentError("of a mixture, only a step can be seen (--step). Inspect its sources one at a time.")
+            raise ArgumentError(
+                "for a mixture, only a step can be shown (--step). For anything else, inspect its datasets one at a "
+                "time."
+            )
         return self._sources[0]
 
     @property
@@ -217,7 +280,7 @@ class Inspector:
     def _dataset(self) -> Source:
         if not self._has_tokens:
             raise ArgumentError(
-                f"{self._tables[0].file.path} has no column of tokens, so only its rows can be seen (--row). "
+                f"{self._tables[0].file.path} has no column of tokens, so only its rows can be shown (--row). "
                 "Pretokenize text first; for tokens in a column of bytes, pass dtype."
             )
         return self._contents.dataset

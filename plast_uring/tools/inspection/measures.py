@@ -55,7 +55,7 @@ def _lengths(tally: collections.Counter[int]) -> dict[str, Any]:
 
 
 class _Packings:
-    """By the packer that a loader uses, so the rows are those that it would give."""
+    """Counts the rows of each packing. It runs the loader's own packer, so the counts are those of a real run."""
 
     def __init__(self, source: Source, seq_len: int, pictured_rows: int) -> None:
         self._total, self._seq_len, self._count = source.num_tokens, seq_len, pictured_rows

@@ -40,7 +40,9 @@ mark { background: #3aa58a55; color: inherit }
 def check_path(path: str) -> None:
     with trying_to(f"write {path}"):
         if os.path.lexists(path) and not _is_ours(path):
-            raise ExistsError(f"{path} exists, and is not a page of ours. Choose another name, or remove it.")
+            raise ExistsError(
+                f"{path} exists, and is not a report that inspect wrote. Choose another name, or remove it."
+            )
 
 
 def write(path: str, report: dict[str, Any]) -> None:
@@ -76,14 +78,14 @@ def _parts(report: dict[str, Any]) -> Iterator[str]:
         yield '<div class="beside">'
         for name, rows in report["packed"].items():
             yield f"<div>{_tag('h3', name)}{plots.packed_rows(rows, report['seq_len'], 304)}</div>"
-        yield '</div><p class="note">The first rows, unshuffled. Colours part the documents, and grey is padding.</p>'
+        yield '</div><p class="note">The first rows, unshuffled. Each colour is a document; grey is padding.</p>'
     if "row" in report:
         yield _tag("h2", "A row")
         for name, value in report["row"].items():
             yield _tag("p", name, "note") + _tag("pre", wording.value(value))
     if wording.has_marks(report):
         yield '<p class="note">Below, <mark>this is trained on</mark>, and <b class="marker">this is a marker</b>: '
-        yield "one token, and not text that is spelled like it.</p>"
+        yield "an added token of the tokenizer, and not ordinary text that looks like one.</p>"
     if "document" in report:
         yield _tag("h2", "A document") + _piece(report["document"])
     if "tokens" in report:

@@ -34,7 +34,7 @@ _DELIVERY = ("framework", "device", "dtype", "copy", "backend", "max_segments") 
 class Row(NamedTuple):
     rank: int
     number: int  # in its rank's batch
-    source: int  # this and the next are -1 for filler
+    source: int  # this and `sample` are -1 for a dummy row that fills up the last batch
     sample: int
     spans: list[tuple[int, int]]  # of the source's tokens
 
@@ -49,11 +49,13 @@ def find(
     if "rank" in given and "world_size" not in given:
         raise ArgumentError("the rows of a rank depend on the run's world_size. Pass it (--world-size).")
     if step is not None and after is not None:
-        raise ArgumentError("step counts from the start of the run, and after from the state. Pass only one of them.")
+        raise ArgumentError(
+            "`step` counts from the start of the run, and `after` from the saved state. Pass only one of them."
+        )
     if step is None and (state is None or epoch is not None):
-        raise ArgumentError("name the step (--step), or pass a state (--state), from which after counts.")
+        raise ArgumentError("pass the number of a step (--step), or a saved state (--state) to show its next batch.")
     saved = None if state is None else _read(state)
-    if saved is not None and saved.recipes and not data.phases:  # any weights will do, since the state's count
+    if saved is not None and saved.recipes and not data.phases:  # placeholders: the state has the real weights
         data = data._replace(phases=[(0, [Fraction(1)] * len(data.names))])
     world_size = arguments.integer("world_size", given.get("world_size", 1), 1)
     last = {} if saved is None or saved.history is None else _settings_in(saved, saved.history.legs[-1], world_size)
@@ -88,7 +90,7 @@ def _read(state: Any) -> State:
 
 
 def _settings_in(saved: State, leg: Leg, world_size: int) -> dict[str, Any]:
-    """If so many ranks could not share a global batch of the leg, it is shown as that of one rank."""
+    """The settings of one leg of the run. If `world_size` does not divide its global batch, one rank gets it all."""
     ranks = 1 if leg.global_batch % world_size else world_size
     seq_len = (saved.max_seq_len or saved.seq_len) // leg.parts
     return {
@@ -123,20 +125,20 @@ def _made_whole(history: History, run: Steps, has_batch_size: bool) -> History:
     if not has_batch_size:
         raise ArgumentTypeError(
             "this run began under release 0.1.0, which did not count steps. Pass the batch_size and world_size that "
-            "it had then (--batch-size, --world-size), or count from the state with after (--after)."
+            "it had then (--batch-size, --world-size), or count steps from the state with `after` (--after)."
         )
     first = history.legs[0]
     before = History((first._replace(epoch=0, position=0, global_batch=run.schedule.global_batch),))
     count = before.step_at(run.schedule, first.start)
     if before.find(run.schedule, count)[1] != before.legs[0].walker(run.schedule).next_step(first.start):
-        raise _other_batch(f"the state does not stand at a whole number of steps of {run.schedule.global_batch} rows")
+        raise _other_batch(f"the state's position is not a whole number of steps of {run.schedule.global_batch} rows")
     return History((*before.legs, *(leg._replace(step=leg.step + count) for leg in history.legs)))
 
 
 def _other_batch(reason: str) -> ArgumentError:
     return ArgumentError(
-        f"{reason}, so it had another batch size. Check batch_size and world_size, or count from the state with after "
-        "(--after)."
+        f"{reason}, so the run had a different batch size. Check batch_size and world_size, or count steps from the "
+        "state with `after` (--after)."
     )
 
 

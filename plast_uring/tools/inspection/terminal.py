@@ -1,4 +1,4 @@
-"""A report as lines for a terminal. The corpus's own lines stand behind a bar, so none can pass for one of ours."""
+"""A report as lines for a terminal. Lines of the corpus begin with "|", so that none can be mistaken for ours."""
 
 from collections.abc import Iterator
 from typing import Any

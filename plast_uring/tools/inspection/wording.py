@@ -55,7 +55,7 @@ def summary(own: dict[str, Any]) -> Cells:
             ["rows", f"{own['rows']:,}"],
             ["tokens", "none (for tokens in a column of bytes, pass --dtype)"],
         ]
-    unknown = "no index" if own["eos"] is not None else "not recorded (--eos names the id that ends one)"
+    unknown = "no index" if own["eos"] is not None else "not recorded (pass --eos with the id that ends each)"
     cells += [
         [
             "tokens",
