@@ -48,7 +48,10 @@ def find(
     except (StorageError, ArgumentError) as error:
         if isinstance(inputs, list | tuple) and inputs and _names_no_file(error):
             kind = ArgumentError if isinstance(error, ArgumentError) else MissingError
-            raise kind(f"{_LIST_IS_PATHS} As a path, one of them fails: {str(error)[:1000]}") from None
+            reason = str(error)[:1000]
+            if all(len(str(item).split()) == 1 for item in inputs):  # a mistyped path is likelier than a text
+                raise kind(f"{reason} In Python, {_LIST_IS_PATHS}") from None
+            raise kind(f"{_LIST_IS_PATHS} As a path, one of them fails: {reason}") from None
         raise
     files, passed_over = finder.walk(sources, _Formats(paths.real(out), reading), split)
     if not files:

@@ -344,6 +344,10 @@ class TestIterables:
             pretokenize((text or 1 / 0 for text in [*mixed.texts, ""]), tmp_path / "out")
         assert not (tmp_path / "out").exists()
 
+    def test_a_mistyped_path_in_a_list_is_named_before_the_hint_on_texts(self, tmp_path):
+        with pytest.raises(FileNotFoundError, match=r"^cannot open .*corpsu.*iter\(documents\)"):
+            pretokenize([tmp_path / "corpsu"], tmp_path / "out")
+
     def test_what_is_easily_mistaken_for_documents(self, tmp_path, mixed):
         for inputs, builtin, words in [
             ({"train": ["a"]}, TypeError, "one split"),
