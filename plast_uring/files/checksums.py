@@ -26,7 +26,7 @@ _STEP_BYTES = 2**22
 
 
 class Checksums(NamedTuple):
-    """Where those of one file lie."""
+    """Where one file's checksums lie: the sidecar, their offset in it, and the file's salt."""
 
     sidecar: File
     offset: int

@@ -29,7 +29,7 @@ class BlockCrcs:
         self._begun = b""  # of the next block
 
     def update(self, part: Any) -> NDArray[np.uint32]:
-        """Those of the blocks that this part completes."""
+        """Add content, and return the CRCs of the blocks that it completes."""
         content = np.frombuffer(part, np.uint8)
         missing = -len(self._begun) % BLOCK
         begun, rest = self._begun + content[:missing].tobytes(), content[missing:]

@@ -99,7 +99,7 @@ class File(NamedTuple):
             raise damaged(self.path, f"it is not valid JSON ({error})") from None
 
     def mapped(self) -> NDArray[np.uint8]:
-        """All of it, read-only."""
+        """The whole file, mapped read-only."""
         if not self.size:
             return np.empty(0, np.uint8)
         if isinstance(self.status, Object):
@@ -123,7 +123,7 @@ class File(NamedTuple):
         return opened
 
     def local_path(self) -> str:
-        """For a library that opens the file itself."""
+        """A path on the local disk, for a library that opens the file itself. A remote file is downloaded."""
         if isinstance(self.status, Object):
             return self.status.local_path()
         if not self._is_still(File.at(self.path).status):
@@ -137,7 +137,7 @@ class File(NamedTuple):
 
 @dataclass(frozen=True)
 class Folder:
-    """It need not exist. `folder / name` is a path on its server. Namesakes on two servers are not equal."""
+    """A local or remote folder, which need not exist. `folder / name` gives a path on the same server."""
 
     path: str
     server: Tree | None = None

@@ -105,7 +105,7 @@ class LocalDestination:
                         self.place.rmdir()  # succeeds only if the job left nothing
 
     def has_other_parts(self, part: int) -> bool:
-        """Whether one is running now. Ask during a `turn`."""
+        """Whether another part of the job is running now. Call this during a `turn`."""
         for path in self.work.glob(f"{_LOCK}-[0-9]*"):
             with trying_to(f"open {path}"), open(path, "ab") as file:
                 if path.name != f"{_LOCK}-{part}" and not lock.take(file.fileno(), wait=False):

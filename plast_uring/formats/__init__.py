@@ -129,7 +129,7 @@ def identify(
 
 
 def shard_folders(folder: Folder) -> list[Folder]:
-    """Those at and below it that hold data of any split, if all of it is in one format."""
+    """The folder and its subfolders that hold data of any split. Empty if they differ in format."""
     below = finder.folders_below(Request(folder, [], "", cache=_NO_CACHE), _has_index)
     parts = list(filter(_shards_in, below)) or list(filter(_rows_in, below))
     return [part.folder for part in parts if part.folder] if len(set(map(_recognise, parts))) == 1 else []

@@ -190,7 +190,7 @@ def _headers(files: FileList) -> tuple[np.dtype[Any], NDArray[np.int64], NDArray
 
 
 def dtype_of(files: Sequence[str], versions: NDArray[Any], codes: NDArray[Any]) -> np.dtype[Any]:
-    """From the fields of each file's header."""
+    """The token type that all the files share, from the version and the type code in each header."""
     for n in np.flatnonzero((versions != 1) | ~np.isin(codes, list(_TYPES)))[:1]:
         reason = f"it has version {versions[n]} and type {codes[n]}, in place of version 1 and an integer type"
         raise damaged(files[n], reason)

@@ -46,8 +46,9 @@ def pretokenize(
 
     Each row of the corpus is one document, and is stored as `[bos] + ids + [eos]` in binary files called shards.
 
-    If the call is interrupted, repeat it to resume. Repeating a finished call does nothing. If `out` holds a different
-    dataset, that is an error unless you pass `overwrite` or `append`. docs/pretokenizing.md has the details.
+    If the call is interrupted, repeat it: with files as input, it resumes. Repeating a finished call does nothing, for
+    files and for a `datasets.Dataset`. Anything else in `out` is an error unless you pass `overwrite` or `append`.
+    docs/pretokenizing.md has the details.
 
     Args:
         inputs: A file, a folder, a glob or a URL, or a list of them. The files may be JSON, Parquet, Arrow, CSV, plain
@@ -79,7 +80,7 @@ def pretokenize(
             leaves the row out, and lists it in `bad_rows.jsonl` in `out`.
         shuffle_documents: A seed. With one, the documents are stored in random order.
         overwrite: Replace the dataset in `out`. The old one stays until the new one is complete.
-        append: Add the input files that the dataset in `out` does not have yet.
+        append: Add the inputs that the dataset in `out` does not have yet.
         executor: "ray" runs the workers on a Ray cluster. All machines must see the inputs and `out`.
         task: For a job array: "3/64" runs only part 3 of 64, counted from 0. The last to finish completes the dataset.
         progress: Show a progress bar and a summary on stderr.

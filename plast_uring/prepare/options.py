@@ -42,7 +42,7 @@ class Options:
     storage_options: Any = dataclasses.field(default=None, repr=False)
 
     def recorded(self) -> dict[str, Any]:
-        """Those that shape the output, and that the manifest has no other place for."""
+        """The options that affect the output, except those that the manifest records elsewhere."""
         reading = {name: value for name, value in dataclasses.asdict(self.reading).items() if name not in _PER_INPUT}
         if reading["separator"] is None:
             del reading["separator"]

@@ -53,7 +53,7 @@ class RayPool:
         self._calls: dict[Any, tuple[int, Task | None]] = {}  # a call without a task starts the actor
 
     def warm_up(self, count: int) -> None:
-        """Nothing: the cluster is left alone until it is sure that there is work."""
+        """Do nothing: we connect to the cluster only once we know that there is work."""
 
     def run(self, dispatcher: Dispatcher) -> Iterator[Result | int]:
         ray = self._ray

@@ -30,7 +30,7 @@ def places(done: Sequence[tuple[Unit, Result]]) -> Iterator[tuple[Result, list[t
 
 
 def lines(work: Path, done: Sequence[tuple[Unit, Result]]) -> Iterator[bytes]:
-    """In the corpus's order."""
+    """The lines of `bad_rows.jsonl`, in the corpus's order."""
     for result, pieces in places(done):
         for path in (work / name for name in result.files if name.endswith(BAD_ROWS_SUFFIX)):
             for number, row, reason in map(json.loads, stored_lines(path)):

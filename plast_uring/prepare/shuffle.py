@@ -55,7 +55,7 @@ def keys(seed: int, first: int, count: int) -> NDArray[np.uint64]:
 
 
 def numbers(seed: int, values: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """Of the documents that have these keys."""
+    """The inverse of `keys`: the numbers of the documents that have these keys."""
     for salt in _salts(seed)[::-1]:
         for shift, factor in reversed(_MIXING):
             values = values * np.uint64(pow(factor, -1, 2**64))

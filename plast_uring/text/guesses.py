@@ -8,13 +8,13 @@ from ..formats.tables import columns
 
 
 def count(taken: Iterable[columns.Way], wanted: str | None) -> dict[str, int]:
-    """From the column of each file, those that were guessed, and in how many files."""
+    """For each column name that was guessed, the number of files. `taken` has each file's column."""
     names = (".".join(way) for way in taken if way and not wanted)
     return dict(collections.Counter(name for name in names if not columns.same_name(name, columns.TEXT)))
 
 
 def warn(place: str, names: Iterable[str]) -> None:
-    """For a caller that shows no summary."""
+    """Warn of the guessed columns, for a caller that shows no summary."""
     if listed := [repr(name) for name in names]:
         finder.warn(
             f"{place} has rows without a column 'text', so {finder.some_of(listed)} was used. Pass text_column to "

@@ -105,7 +105,7 @@ def open_text(path: str, encoding: str | None) -> Iterator[TextReader]:
 
 
 def text_in(stored: io.BufferedReader, size: int, path: str, encoding: str | None) -> TextReader:
-    """For an open file, or a member of an archive."""
+    """Like `open_text`, for a file that is open already or for a member of an archive."""
     compression = signatures.compression_of(stored.peek())
     if not compression and size < _MAGIC_BYTES and COMPRESSED_SUFFIX.search(path):
         raise DataError(f"{path} is cut off: it has only {size} bytes. Download or write it again.")

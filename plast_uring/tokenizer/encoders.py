@@ -42,7 +42,7 @@ class Encoder(Protocol):
 
 
 def make_encoder(definition: bytes | None) -> Encoder:
-    """From the content of a `tokenizer.json`. None stands for the `bytes` tokenizer."""
+    """Load the reference encoder from the content of a `tokenizer.json`. None stands for `bytes`."""
     if definition is None:
         return _Bytes()
     from tokenizers import Tokenizer
@@ -103,13 +103,13 @@ def joined(write: Callable[..., None], ids: Any, counts: NDArray[np.int64], form
 
 
 def from_rows(rows: Sequence[Any], form: Form) -> Documents:
-    """From a list or an array of ids for each text."""
+    """Make documents from a list or an array of ids for each text."""
     ids = np.concatenate([np.empty(0, np.uint32), *(np.asarray(row, np.uint32) for row in rows)])
     return joined(join_flat, ids, _counts(rows), form)
 
 
 def from_packed(texts: list[str], form: Form) -> Documents:
-    """From texts that are rows of ids, as `text/id_rows.py` packs them."""
+    """Make documents from rows of ids that `text/id_rows.py` has packed into strings."""
     return joined(join_flat, np.frombuffer("".join(texts).encode("latin-1"), np.uint32), _counts(texts) // 4, form)
 
 

@@ -53,7 +53,7 @@ class Family(NamedTuple):
 
 
 def family_of(content: Mapping[str, Any], reference: tuple[int, ...]) -> Family | None:
-    """From a parsed `tokenizer.json` and the reference's version. None if fastokens must leave it alone."""
+    """The family of a parsed `tokenizer.json`, given the reference's version. None if fastokens must not encode."""
     if reference < OLDEST_REFERENCE:
         return None
     try:

@@ -26,7 +26,7 @@ _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
 
 
 def find(source: Any, *, with_markers: bool = False) -> TokenizerFiles:
-    """From whatever `pretokenize` takes. `with_markers` is for plain text: see `declarations.completed`."""
+    """Find the files of `pretokenize`'s `tokenizer`. For `with_markers`, see `declarations.completed`."""
     return declarations.completed(locate(source), with_markers=with_markers)
 
 
@@ -45,7 +45,7 @@ def load(
     *,
     fast: bool = False,
 ) -> Tokenizer:
-    """From whatever `pretokenize` takes, or from what `find` has made of that. `fast` allows fastokens."""
+    """Load `pretokenize`'s `tokenizer`, or the files that `find` has found. `fast` allows fastokens."""
     files = source if isinstance(source, TokenizerFiles) else find(source)
     tokenizer = Tokenizer(files.definition, special_tokens=special_tokens)
     try:
@@ -89,7 +89,7 @@ def load(
 
 
 def for_ids(bos: int | str | None, eos: int | str | None, dtype: str) -> Tokenizer:
-    """For rows of ids. Its `highest_id` is the largest that `dtype` holds."""
+    """A stand-in for a tokenizer, for rows of ids. Its `highest_id` is the largest that `dtype` holds."""
     if eos == "auto":
         raise ArgumentError("with tokenizer=None, pass the id that ends a document as eos, or eos=None to add none.")
     limit = manifest.MAX_ID[dtype]
@@ -133,7 +133,7 @@ def warn_of_declarations(what: str) -> None:
 
 
 def warn_of_end_of_turn(tokenizer: Tokenizer) -> None:
-    """For plain text whose EOS was left to "auto"."""
+    """Warn if the EOS is an instruct model's end of a turn. Call it for plain text with `eos="auto"`."""
     if tokenizer.eos is None or not _END_OF_TURN.fullmatch(token := tokenizer.decode([tokenizer.eos])):
         return
     vocabulary = tokenizer.vocabulary()

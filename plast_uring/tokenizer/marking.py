@@ -17,7 +17,7 @@ class Span(TypedDict):
 
 
 def spans(tokenizer: Tokenizer | None, ids: Sequence[int], trained: Sequence[bool]) -> list[Span]:
-    """Without a tokenizer, the text is the ids."""
+    """Split a document where its mask changes, and around each marker. Without a tokenizer, show the ids."""
     markers = tokenizer.marker_ids if tokenizer else frozenset()
 
     def decode(own: list[int]) -> str:
@@ -35,7 +35,7 @@ def spans(tokenizer: Tokenizer | None, ids: Sequence[int], trained: Sequence[boo
 
 
 def bracketed(marked: Sequence[Span]) -> str:
-    """As `LEGEND` says. The document's own brackets of these kinds are spelled out, so none can pass for ours."""
+    """Join the spans with the brackets of `LEGEND`. Such brackets in the text itself are escaped."""
 
     def shown(span: Span) -> str:
         text = span["text"].translate(_SPELLED_OUT)

@@ -24,7 +24,7 @@ class Sample:
         self._characters = 0
 
     def add(self, texts: Iterable[str]) -> bool:
-        """Whether it has taken any."""
+        """Count the markers in these texts until the sample is full. Returns whether it grew."""
         before = self._characters
         for whole in texts:
             if self._characters >= _SAMPLE_CHARACTERS:
@@ -41,7 +41,7 @@ class Sample:
 
 
 def warning(definition: bytes | None, samples: Iterable[Mapping[str, int]]) -> str | None:
-    """From the counts of some samples of one corpus."""
+    """The warning to give if the samples of a corpus often contain a special token, or else None."""
     total: collections.Counter[str] = collections.Counter()
     for counts in samples:
         total.update(counts)

@@ -99,14 +99,14 @@ class Tokenizer:
         judge.check(samples)
 
     def libraries(self) -> list[str]:
-        """Those that encode, with their versions."""
+        """The libraries that encode, with their versions."""
         from importlib import metadata
 
         names = [] if self.definition is None else ["tokenizers", "fastokens"] if self.family else ["tokenizers"]
         return [f"{name} {metadata.version(name)}" for name in names]
 
     def dtype(self, wanted: str | None = None) -> np.dtype[Any]:
-        """In which its ids are stored: by default the narrowest."""
+        """The type in which ids are stored: `wanted`, or the narrowest that holds them."""
         highest = self.highest_id
         fitting = [name for name, largest in manifest.MAX_ID.items() if highest <= largest]
         if not fitting:
@@ -166,12 +166,12 @@ class Tokenizer:
         )
 
     def spelling(self, token: int) -> str:
-        """As the vocabulary has it, where `decode` may change it."""
+        """A token's string in the vocabulary, which may differ from what `decode` gives."""
         return next((spelling for spelling, i in self.vocabulary().items() if i == token), "")
 
     @functools.cached_property
     def marker_ids(self) -> frozenset[int]:
-        """Those of the added tokens, special or not."""
+        """The ids of the added tokens, special or not."""
         if self.definition is None:
             return self._ids - frozenset(range(256))
         vocabulary = self.vocabulary()

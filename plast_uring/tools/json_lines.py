@@ -38,7 +38,7 @@ class LinesTable:
     _count: int | None = None
 
     def columns(self) -> dict[str, Column]:
-        """Those of the first row."""
+        """The columns of the first row."""
         first = self.row(0) if next(self._lines(), None) is not None else {}
         return {column.name: column for column in dict_rows.columns_of(first) if len(column.way) == 1}
 

@@ -59,7 +59,7 @@ def refuse_unfinished(others: Iterable[str], files: Sequence[str], suffixes: tup
 
 
 def _duplicates(marked: Sequence[str], files: Sequence[str]) -> list[str]:
-    """Those among names such as `a (1).jsonl` that equal their original."""
+    """The files with names such as `a (1).jsonl` that equal their original. Warns if one differs."""
     present, shared = {path: path for path in files}, len(paths.common_folder(files))
     named = ((path, present.get(path[:shared] + _COPY_MARK.sub("", path[shared:]))) for path in marked)
     pairs = {path: original for path, original in named if original and original != path and path in present}

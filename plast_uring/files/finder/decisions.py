@@ -29,7 +29,7 @@ class PassedOver:
         (self.by_reason.setdefault(reason, []) if reason else self.expected).append(str(path))
 
     def in_order(self) -> list[str]:
-        """Those that may surprise come first, as a summary shows only a few."""
+        """All skipped files. The surprising ones come first, as a summary shows only a few."""
         return list(dict.fromkeys(path for files in (*self.by_reason.values(), self.expected) for path in files))
 
     def without(self, files: Sequence[str], unwanted: Collection[str], reason: str | None = None) -> list[str]:
@@ -41,7 +41,7 @@ class PassedOver:
         return [path for path in files if path not in unwanted]
 
     def warn(self) -> None:
-        """For a caller that shows no summary."""
+        """Report the surprising ones in a warning, for a caller that shows no summary."""
         if self.by_reason:
             kinds = "; ".join(f"{some_of(files)} ({reason})" for reason, files in self.by_reason.items())
             warn(f"skipped {kinds}. To choose the files yourself, pass their paths in a list.")

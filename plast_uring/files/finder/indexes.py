@@ -91,7 +91,7 @@ def saved_names(folder: Folder) -> list[Any] | None:
 
 
 def refuse_saved_splits(folder: Folder) -> None:
-    """For a folder with the `dataset_dict.json` of `save_to_disk`. Test data must not slip into training."""
+    """Raise if the folder's `dataset_dict.json` lists several splits: test data must not slip into training."""
     if len(splits := _list_in(folder.file("dataset_dict.json"), "splits") or ()) > 1:
         names = ", ".join(map(repr, splits))
         raise ArgumentError(f"{folder} holds several splits ({names}). Pass split=, or the folder of one split.")

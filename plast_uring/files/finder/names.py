@@ -40,7 +40,7 @@ def by_shape(files: Sequence[str]) -> dict[str, list[str]]:
 
 
 def stem_and_suffix(path: str) -> tuple[str, str]:
-    """Of the last name, without a compression's suffix: `a/b.JSON.gz` gives `b` and `.json`."""
+    """Split the file's name, ignoring a compression suffix: `a/b.JSON.gz` gives `b` and `.json`."""
     name = COMPRESSED_SUFFIX.sub("", path[path.rfind("/") + 1 :])
     stem, dot, suffix = name.rpartition(".")
     return (stem, dot + suffix.lower()) if stem and suffix[:1].isalpha() else (name, "")

@@ -82,7 +82,7 @@ def _series_in(files: Sequence[str]) -> dict[_Series, _Parts]:
 
 
 def _places(shape: str) -> tuple[slice, slice, slice, slice, slice] | None:
-    """Where a path has what comes before its number, the number, the total, a job's id and the rest."""
+    """Slices that cut a path of this shape into its head, its number, the total, a Spark job's id and its tail."""
 
     def span(start: int, stop: int) -> slice:
         return slice(start - len(shape), stop - len(shape) or None) if start < stop else slice(0, 0)

@@ -70,7 +70,7 @@ def is_json(path: str) -> bool:
 
 
 def only_text(files: Sequence[str], texts: Texts, passed_over: PassedOver) -> list[str]:
-    """Without the files that describe the corpus. If there are no others, they are the corpus."""
+    """Drop the files that only describe the corpus. If there are no other files, keep them as the corpus."""
     groups = names.by_shape(files)
     suffixes = {shape: names.stem_and_suffix(shape)[1] for shape in groups}
     suspects = set(filter(_names_a_role, groups))
@@ -113,7 +113,7 @@ def _names_a_role(shape: str) -> bool:
 
 
 def _is_only_a_role(shape: str) -> bool:
-    """As `requirements.txt` is, and `field_report.txt` and `file_0.txt` are not."""
+    """Whether a name has only words for metadata: `requirements.txt`, but not `field_report.txt` or `file_0.txt`."""
     stem = names.stem_and_suffix(shape)[0]
     words = [word.removesuffix("s") for word in names.words_in(stem)]
     return "0" not in stem and bool(words) and _ABOUT_TEXT.issuperset(words)
@@ -153,7 +153,7 @@ def only_tokens(files: Sequence[str], passed_over: PassedOver) -> list[str]:
 
 
 def in_folders_without_tokens(files: Sequence[str]) -> list[str]:
-    """Those in a folder whose name is nothing but a role, such as `masks/` beside `tokens/`."""
+    """The files in folders that are named for something other than tokens, such as `masks/` beside `tokens/`."""
 
     def is_role(name: str) -> bool:
         return bool(words := set(names.words_in(name)) - _TOKENS) and words <= _ABOUT_TOKENS

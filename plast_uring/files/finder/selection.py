@@ -48,7 +48,7 @@ class Selection:
         return any(File.at(path).read(0, max(map(len, magics))).startswith(magics) for path in ends)
 
     def is_named(self, suffixes: tuple[str, ...], magics: tuple[bytes, ...]) -> bool:
-        """For a format whose suffix is its own. A file that the user named may have any."""
+        """Whether a file has one of the suffixes. Where no folder was named, its first bytes may match instead."""
         return bool(self.with_suffix(suffixes)) or (not self.folder and self.begins_with((), magics))
 
     @functools.cached_property

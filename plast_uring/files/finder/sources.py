@@ -27,7 +27,7 @@ def expand(name: str, source: Any, opener: Opener, implied_suffix: str = "") -> 
 
 
 def expand_each(name: str, source: Any, opener: Opener, implied_suffix: str = "") -> list[list[Match]]:
-    """The same, for each item of a list apart."""
+    """Like `expand`, but with a separate list of matches for each item of `source`."""
     items = opener.addresses(name, source if isinstance(source, list | tuple) else [source])
     if not items:
         raise ArgumentError(f"{name} is an empty list. Name at least one file, folder or glob.")

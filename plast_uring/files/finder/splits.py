@@ -148,7 +148,7 @@ def _chosen(
 
 
 class Arriving:
-    """For names that come one by one, as those of an archive's members do. The first of each kind is kept."""
+    """Watches for mixed splits among names that arrive one by one, as an archive's members do."""
 
     def __init__(self, place: str) -> None:
         self._place = place

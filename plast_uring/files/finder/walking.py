@@ -24,7 +24,7 @@ class Formats(roles.Texts, Protocol):
         """The shards that the folder's `index.json` lists, if it has one, in its order."""
 
     def named_in(self, folder: Folder) -> list[str]:
-        """The same in every form, packed or not, and whether they are there or not."""
+        """Like `listed_in`, with both the compressed and the plain path of each shard, even if one is missing."""
 
     def stored_as(self, path: str) -> str:
         """The file to read for this one. A glob may find a shard both packed and unpacked."""

@@ -23,7 +23,7 @@ _used_at: dict[str, float] = {}
 
 
 class Answers:
-    """Those that one opening rests on."""
+    """The answers that one opening of a dataset has used."""
 
     def __init__(self, store: cache.Cache, anew: bool) -> None:
         self._anew = anew
@@ -77,7 +77,7 @@ class Answers:
         return found["answer"]
 
     def discard(self) -> None:
-        """They have turned out to be stale."""
+        """Remove these answers from the cache, because they have turned out to be stale."""
         for name in list(self._names):
             self._cache.discard(name)
 

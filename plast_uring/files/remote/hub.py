@@ -136,7 +136,7 @@ class HubStore(Store):
             self._call(f"write to {folder}", functools.partial(commit, dict(changes[first : first + step])))
 
     def _link(self, url: str) -> str:
-        """Where the Hub sends us for a file. It is asked without a range, to which it might bind the link."""
+        """The URL that the Hub redirects a download to. We ask without a range, so that it works for any range."""
 
         def is_on_hub(link: str) -> bool:  # a repository that was renamed leads to another such address
             return link.startswith(f"{self._endpoint}/") and "/resolve/" in link

@@ -89,7 +89,7 @@ class Object:
         return self._requested(wanted._replace(skip=True))
 
     def read(self, start: int, stop: int) -> bytes:
-        """For headers and indexes: the cache keeps the pages around them."""
+        """Read a header or a bit of an index. The cache keeps the pages around these bytes."""
         if start >= stop:
             return b""
         first, end = self._pages_around(start, stop)

@@ -27,7 +27,7 @@ def _protocols(fs: Any) -> tuple[str, ...]:
 
 
 def _has_filesystem(item: Any) -> bool:
-    """As fsspec's `OpenFile` and a `UPath` have."""
+    """Whether an object carries its own filesystem, as fsspec's `OpenFile` and a `UPath` do."""
     return _is_filesystem(getattr(item, "fs", None)) and isinstance(getattr(item, "path", None), str)
 
 
@@ -36,7 +36,7 @@ def is_remote(item: Any) -> bool:
 
 
 class Opener:
-    """For one call. URLs with the same origin share a tree. With `anew`, no kept answer is used."""
+    """Opens the URLs of one call. Those with the same origin share a tree. `anew` ignores cached listings."""
 
     def __init__(self, options: StorageOptions | None, config: Config | None = None, anew: bool = False) -> None:
         if not (options is None or isinstance(options, Mapping) or _is_filesystem(options)):

@@ -30,7 +30,7 @@ _warned_at = float("-inf")  # many threads wait at once, and one warning speaks 
 
 
 class Failure(Exception):
-    """Of one request. `status` is HTTP's, or 0 where no whole reply came."""
+    """One request has failed. `status` is the HTTP status, or 0 if no complete reply came."""
 
     def __init__(self, reason: str, status: int = 0, wait_s: float = 0.0, headers: Mapping[str, str] = {}) -> None:
         super().__init__(reason)
@@ -71,7 +71,7 @@ def refusal(status: int, headers: Mapping[str, str], detail: str = "") -> Failur
 
 
 def timestamp(date: str | None) -> float:
-    """Of an HTTP date, or 0."""
+    """An HTTP date as Unix time, or 0 if it cannot be parsed."""
     parsed = email.utils.parsedate_tz(date or "")
     return float(email.utils.mktime_tz(parsed)) if parsed else 0.0
 

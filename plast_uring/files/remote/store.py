@@ -40,7 +40,7 @@ class RangeIgnored(Exception):
 
 
 class Store(abc.ABC):
-    """All below one origin. Threads share it, and each process makes its own connections."""
+    """Access to all files of one origin. Threads share a store, and each process makes its own connections."""
 
     immutable = False  # whether what it answers can never change
     lists_versions = True  # whether a listing spares the requests for its files

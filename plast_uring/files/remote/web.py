@@ -48,7 +48,7 @@ class WebStore(Store):
             raise ArgumentError(f"{parts.address} is named twice, with different queries. Open each on its own.")
 
     def identity(self, url: str) -> Any:
-        """Where the path names no file, as in `/download?token=...`, what looks like a credential may choose one."""
+        """The URL without credentials. In `/download?token=...` the token may select the file, so add a nonce."""
         query = self._nearest(url).query
         unsure = url in self._named and urls.has_token(query) and _NO_FILE.search(url)
         return [url, urls.without_signature(query), *([self._nonce] if unsure else [])]

@@ -62,7 +62,7 @@ class Layout:
         return bool(self.shards.files.are_checked.all())
 
     def require_checksums(self) -> None:
-        """For `verify=True`."""
+        """Raise unless every shard has checksums, as `verify=True` demands."""
         for number in np.flatnonzero(~self.shards.files.are_checked)[:1]:
             remedy = "Write a copy that has them with `plast-uring convert`"
             if self.format == "plast_uring":

@@ -48,7 +48,7 @@ _NO_WIDE_TOKENS = _NO_TOKENS | {
 
 
 def check(files: FileList, dtype: np.dtype[Any], *, width_is_known: bool) -> None:
-    """Of a long list only the ends are read, and the smallest files: a pointer or an error page is small."""
+    """Check the files' first bytes. Of many files, read only the first, the last and the smallest (error pages)."""
     numbers = list(range(len(files)))
     if files.is_remote or len(files) > _FEW_FILES:
         by_size = np.argsort(files.sizes, kind="stable")

@@ -29,7 +29,7 @@ class Boundaries(NamedTuple):
     mapping: CheckedMapping | None = None  # that the arrays lie in, if the index has checksums
 
     def copy(self, part: NDArray[Any]) -> NDArray[Any]:
-        """Of a slice of either array, compared with its checksums if it has any."""
+        """Copy a slice of `places` or `lengths`, and compare it with the index's checksums if it has any."""
         return part.copy() if self.mapping is None else self.mapping.copy(part)
 
 
@@ -41,7 +41,7 @@ class DocumentIndex(Protocol):
 
     @property
     def status(self) -> Status:
-        """Of the file that records them."""
+        """The status of the file that records the documents."""
 
     def span(self, document: int) -> tuple[int, int]:
         """The document's first token and its end, counted from the start of the shard."""
@@ -66,7 +66,7 @@ class Blocks(Protocol):
 
     @property
     def key(self) -> str:
-        """From `cache.key`: equal only where the bytes are, in any process."""
+        """A name for the content, from `cache.key`. In any process, equal keys mean equal bytes."""
 
     @property
     def starts(self) -> NDArray[np.int64]:
@@ -137,7 +137,7 @@ class Shards:
         indexes: "Indexes | None" = None,
         checksums: Sequence[str | None] = (),
     ) -> "Shards":
-        """Each is one run of tokens from `offset` on."""
+        """Shards whose tokens lie back to back in their files, from byte `offset` on."""
         count, checksums = len(files), checksums or [None] * len(files)
         make = functools.partial(_plain_shard, files, tokens, offset, indexes, checksums)
         if files.is_remote:

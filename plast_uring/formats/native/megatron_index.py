@@ -20,7 +20,7 @@ _STEP = 2**20  # entries that are encoded at once
 
 
 def size(documents: Any) -> Any:
-    """For one count, or an array of them."""
+    """The bytes in an index of so many documents. It takes one count, or an array of them."""
     return _HEADER.size + 20 * documents + 8
 
 

@@ -27,7 +27,7 @@ def run_starts(files: NDArray[np.int64], rows: NDArray[np.int64]) -> NDArray[np.
 
 
 def encode(files: NDArray[np.int64], rows: NDArray[np.int64], names: Sequence[str], shard_checksum: str) -> bytes:
-    """From each document's row, and the number of its file among `names`."""
+    """The file's content, from each document's row and the number of its input file among `names`."""
     starts = run_starts(files, rows)
     used, own = np.unique(files[starts], return_inverse=True)
     runs = np.empty(len(starts), _RUN)

@@ -60,7 +60,7 @@ def shards(
 
 
 def file_sizes(columns: manifest.Columns, width: int) -> dict[str, NDArray[np.int64]]:
-    """By suffix, for each kind of file that the shards have and that block checksums cover."""
+    """The expected size of each shard's `.bin`, `.idx` and `.mask`, by suffix."""
     tokens = np.array(columns.tokens, np.int64)
     sizes = {TOKENS: tokens * width, INDEX: megatron_index.size(np.array(columns.documents, np.int64))}
     if any(columns.mask_xxh3):

@@ -36,7 +36,7 @@ class Summer:
         self._crcs.write(self._blocks.update(content).data)
 
     def section(self) -> Iterator[memoryview]:
-        """Once, after the last part."""
+        """The file's section of the sidecar. Call this once, after the last `update`."""
         self._crcs.write(self._blocks.last().data)
         block = self._crcs.seek(0)
         while len(values := np.frombuffer(self._crcs.read(_HELD_BYTES), np.uint32)):

@@ -89,7 +89,7 @@ def _read_stream(stream: Any, column: str | None) -> Iterator[tuple[Any, float]]
 
 
 def _read_file(content: NDArray[np.uint8]) -> Iterator[tuple[Any, float]]:
-    """The same by a file's footer, which serves even if the writer did not put a whole stream before it."""
+    """Like `_read_stream`, but by the file's footer, which works even if no complete stream precedes it."""
     import pyarrow as pa
 
     reader = pa.ipc.open_file(pa.py_buffer(content))

@@ -39,7 +39,7 @@ class Cells(NamedTuple):
         return Cells(self.content, self.starts[rows], self.ends[rows])
 
     def value(self) -> bytes:
-        """Of the one row that these are."""
+        """The bytes of the only row."""
         return self.content[self.starts.item() : self.ends.item()].tobytes()
 
     def as_texts(self, first_row: int) -> Iterator[Texts]:

@@ -114,7 +114,7 @@ def _last_word(column: Column) -> str:
 def choose_typed_text(
     path: str, columns: Sequence[Column], wanted: str | None, sample: Callable[[Column], Sequence[str]]
 ) -> Column:
-    """For a file that records its types, so that no row need be read to refuse a column."""
+    """Like `choose_text`, for a file with a schema. A column of the wrong type is refused at once."""
     column = choose_text(path, columns, wanted, sample)
     if column.holds not in ("text", "bytes", "binary"):
         raise DataError(f"column {column.name!r} of {path} holds {column.type}, not text. Pass another as text_column.")

@@ -123,7 +123,7 @@ class _Beside:
         return values
 
     def _refuse(self, wrong: NDArray[np.bool_], values: NDArray[Any], lengths: NDArray[np.int64], why: str) -> None:
-        """For the rows that were taken last."""
+        """Raise for the first wrong value among the rows that `_take` returned last."""
         if wrong.any():
             at = int(wrong.argmax())
             row = self.row - len(lengths) + int(np.cumsum(lengths).searchsorted(at, "right"))

@@ -104,6 +104,6 @@ def _staleness(files: Sequence[File], by_path: dict[str, Any], whole: bool) -> s
 
 
 def _sample(file: File) -> str:
-    """Of both ends, where formats keep their schema, sizes and statistics."""
+    """A hash of both ends of the file, where formats keep their schema, sizes and statistics."""
     tail = max(_SAMPLE_BYTES, file.size - _SAMPLE_BYTES)
     return xxhash.xxh3_64_hexdigest(file.read(0, _SAMPLE_BYTES) + file.read(tail, _SAMPLE_BYTES))

@@ -55,7 +55,7 @@ class ParquetTable(RecordBatchTable):
         return int(self.with_footer().footer.num_rows)
 
     def groups(self, way: Way) -> list[RowGroup]:
-        """Those that have rows, with the size of this column."""
+        """The row groups that have rows, each with the size of this column."""
         with decoding(self.file.path, MemoryError), self._open() as reader:
             leaf = [column.path for column in reader.schema].index(".".join(way))
             return list(_groups(reader.metadata, leaf))

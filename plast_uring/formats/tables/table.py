@@ -108,7 +108,7 @@ class Table(abc.ABC):
         return None
 
     def columns(self) -> dict[str, Column]:
-        """Those that hold values, by name."""
+        """The columns by name, without those that only hold nested columns."""
         columns = [column for column in self.all_columns() if column.holds != "columns"]
         if len(by_name := {column.name: column for column in columns}) < len(columns):
             raise damaged(self.file.path, "two columns have the same name")
@@ -122,7 +122,7 @@ class Table(abc.ABC):
             return self._row(number)
 
     def _lazily(self, count: int, decode: Callable[[int, int], list[dict[str, Any]]]) -> Iterator[LazyRows]:
-        """For `rows`: so many of them in parts. `decode` gets a part's bounds."""
+        """Split `count` rows into batches that are decoded on demand. `decode` gets a batch's start and stop."""
 
         def part(start: int, stop: int) -> list[dict[str, Any]]:
             with decoding(self.file.path, MemoryError):

@@ -21,7 +21,7 @@ _SAMPLE_BYTES = 4096
 
 
 class BlockHash:
-    """Of a block's tokens and rows, however a library cuts them into batches."""
+    """A hash of a block's tokens and row lengths. It does not depend on how a library batches the rows."""
 
     def __init__(self) -> None:
         self._tokens, self._lengths = xxhash.xxh3_64(), xxhash.xxh3_64(seed=1)
@@ -79,7 +79,7 @@ def is_packed(table: Table) -> bool:
 
 
 def _packed_documents(table: Table, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Both `rows` and the result have each one's first token, then the end."""
+    """Split TRL's packed rows into documents. `rows` and the result list the first tokens, then the end."""
     parts = list(table.tokens(PACKED_LENGTHS, None, 0, ALL))
     lengths = np.concatenate([[0], *(part.joined().view(part.dtype).astype(np.int64) for part in parts)])
     documents, last_of_row = np.cumsum(lengths), np.cumsum(np.concatenate([[0], *(part.lengths for part in parts)]))

@@ -111,7 +111,7 @@ class AnswerFinder:
         return None if stop is None else (start, stop)
 
     def _generation_prompts(self, render: Render) -> list[tuple[str, list[str]]]:
-        """With their atoms: what follows the loop, and what the flag adds, after a question or a tool's result."""
+        """The generation prompts that the template writes after a question or a tool's result, with their atoms."""
         prompts = set()
         for turns in ([_QUESTION], [_QUESTION, _CALL, Turn("tool")]):
             messages = probes.make(turns, False).messages
@@ -133,7 +133,7 @@ class AnswerFinder:
         return min(filter(None, headers), key=len, default="")
 
     def _after_prompt(self, text: str, start: int, end: int) -> int:
-        """Where the stretch parts from the generation prompt."""
+        """The place in this stretch where the generation prompt ends and the answer begins."""
         best, first = start, _after_blanks(text, start, end)
         for prompt, atoms in self._prompts:
             at = first

@@ -163,7 +163,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _text(content: Any) -> str:
-    """Of content that comes in parts."""
+    """Join content that comes as a list of parts. Anything but text is refused."""
     if not isinstance(content, list):
         raise Refused("a message's content is neither a string nor a list of parts")
     texts: list[Any] = []

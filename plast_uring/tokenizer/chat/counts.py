@@ -12,7 +12,7 @@ LOST_NULLS = "rows_with_nulls_removed"
 
 
 def total(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    """Of several batches, units or jobs."""
+    """Combine the counts of several batches, units or jobs."""
     counts: dict[str, int] = collections.defaultdict(int)
     for part in parts:
         for name, count in part.items():

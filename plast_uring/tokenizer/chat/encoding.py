@@ -107,7 +107,7 @@ class ChatEncoder:
         return _Rendered(marked, spells_marker, parsed.lost_nulls)
 
     def _hide_markers(self, conversation: Conversation) -> bool:
-        """Whether there were any. An answer keeps those that are not special, such as an inline `<think>`."""
+        """Hide markers in messages, and say if there were any. An answer keeps non-special ones, as `<think>`."""
         hide, before = self._markers.hide, (conversation.messages, conversation.tools, conversation.variables)
         if not self._markers.are_in(before):
             return False

@@ -36,7 +36,7 @@ class Probe(NamedTuple):
 
 
 def shape(messages: list[Message]) -> tuple[tuple[Any, ...], ...]:
-    """Each as a plain tuple with the fields of a `Turn`: this runs for every row."""
+    """The shape of each message. These are plain tuples with the fields of a `Turn`, for speed."""
     return tuple(
         (
             message["role"],

@@ -105,7 +105,7 @@ def _raise(message: str) -> NoReturn:
 
 
 def _dict(*pairs: Any, **named: Any) -> dict[Any, Any]:
-    """In place of the class, through which a template could reach the methods that change a dict."""
+    """Stands in for `dict`, through which a template could reach the methods that change a dict."""
     return dict(*pairs, **named)
 
 

@@ -92,7 +92,7 @@ class Template:
         return Job(messages, answers, rendered, render), needs_eos
 
     def _make_finder(self, variables: str) -> tuple[AnswerFinder, bool]:
-        """And whether the template needs content in parts."""
+        """The finder for these variables, and whether the template needs content as a list of parts."""
         probe = probes.make([Turn("user"), Turn(ASSISTANT)], False)
         failures = []
         for parts in (False, True):

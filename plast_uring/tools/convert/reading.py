@@ -27,7 +27,7 @@ class Conversion:
 
     @property
     def highest_declared(self) -> int:
-        """By the tokenizer, the manifest or the EOS; 0 if there is none of them."""
+        """The highest id according to the tokenizer, the manifest, the BOS and the EOS. 0 if none is known."""
         layout = self.dataset.layout
         return max(
             layout.highest_id or 0, layout.eos or 0, layout.bos or 0, self.tokenizer.highest_id if self.tokenizer else 0

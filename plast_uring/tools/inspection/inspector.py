@@ -210,7 +210,7 @@ class Inspector:
         Returns:
             A dict with `epoch`, `position`, `seq_len`, `packing` and `rows`. Each row has its `rank`, its number in
             that rank's batch (`row`), the name of its `source` in a mixture, the number of its `sample`, its count of
-            `padding` tokens, and its `pieces`. `sample` is None for a dummy row that only fills up the last batch.
+            `padding` tokens, and its `pieces`. `sample` is None for a padding row that only fills up the last batch.
         """
         given = {"config": self._config} | loader_arguments
         data = Sources([self._dataset], [], []) if self._mixture is None else sources_of(self._mixture)

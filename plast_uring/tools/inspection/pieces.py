@@ -23,7 +23,7 @@ def describe(source: Source, tokenizer: Tokenizer | None, start: int, stop: int,
 
 
 def document_span(source: Source, number: int) -> tuple[int, int]:
-    """Without an index, the separators before it are counted."""
+    """A document's first token and its end. Without an index, we count the separators before it."""
     count = source.num_documents
     if count is None:
         count = done = 0

@@ -34,7 +34,7 @@ _DELIVERY = ("framework", "device", "dtype", "copy", "backend", "max_segments") 
 class Row(NamedTuple):
     rank: int
     number: int  # in its rank's batch
-    source: int  # this and `sample` are -1 for a dummy row that fills up the last batch
+    source: int  # this and `sample` are -1 for a padding row that fills up the last batch
     sample: int
     spans: list[tuple[int, int]]  # of the source's tokens
 
@@ -143,7 +143,7 @@ def _other_batch(reason: str) -> ArgumentError:
 
 
 def rows(steps: Steps, cursor: Cursor, rank: int | None) -> Iterator[Row]:
-    """Those of one rank, or of all."""
+    """The rows of the step at `cursor`: those of one rank, or of all."""
     samples, world_size = steps.samples, steps.schedule.world_size
     for own in range(world_size) if rank is None else [arguments.integer("rank", rank, 0, world_size - 1)]:
         source_ids, sample_ids = dataclasses.replace(steps.schedule, rank=own).draw(cursor, 1)

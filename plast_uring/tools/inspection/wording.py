@@ -113,7 +113,7 @@ def step(own: dict[str, Any]) -> str:
 
 def row(own: dict[str, Any]) -> str:
     source = "" if own["source"] is None else f" of {own['source']!r}"
-    sample = "filler" if own["sample"] is None else f"sample {own['sample']}{source}"
+    sample = "a padding row" if own["sample"] is None else f"sample {own['sample']}{source}"
     return f"rank {own['rank']}, row {own['row']}: {sample}" + f", {own['padding']:,} padding" * bool(own["padding"])
 
 
