@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, DataError, printable
-from ..files import File, publish
+from ..files import File, finder, publish
 from ..formats.native import Manifest, manifest
-from ..text import corpus
+from ..text import corpus, hf_datasets
 from ..text.base import TextFile
 from ..tokenizer.chat import counts
 from . import chat
@@ -28,9 +28,9 @@ def entry(file: TextFile) -> dict[str, Any]:
     return {"name": name, "bytes": file.size, "column": column, "sample_xxh3": file.sample_xxh3}
 
 
-def dataset_entry(digest: str, column: str) -> dict[str, Any]:
+def dataset_entry(digests: hf_datasets.Digests, column: str) -> dict[str, Any]:
     """The same for a `datasets.Dataset`, which is the one kind of iterable that can be recognised again."""
-    return ITERABLE | {"column": column, "content_xxh3": digest}
+    return ITERABLE | {"column": column, **digests._asdict()}
 
 
 def count_files(job: dict[str, Any]) -> int:
@@ -41,8 +41,19 @@ def has_iterable(job: dict[str, Any]) -> bool:
     return count_files(job) < len(_inputs(job))
 
 
-def has_input(job: dict[str, Any], entry: dict[str, Any]) -> bool:
-    return entry != ITERABLE and entry in _inputs(job)
+def is_new(out: Path, base: Manifest, entry: dict[str, Any]) -> bool:
+    """Whether the iterable with this entry is to be appended. Warns if the dataset seems to have a part of it."""
+    if entry == ITERABLE:
+        return True
+    if entry in (recorded := _inputs(base.job)):
+        return False
+    if any(all(old.get(key) == entry[key] for key in ("column", "first_row_xxh3")) for old in recorded):
+        finder.warn(
+            f"{_DATASET} begins with the same row as one that {out} already has, and all its rows are being appended. "
+            "If it is the same one with more rows, stop the job and pass only the new rows, such as "
+            "dataset.select(range(old_length, len(dataset))). Otherwise the old ones would be there twice."
+        )
+    return True
 
 
 def _name(entry: dict[str, Any]) -> str:

@@ -123,13 +123,13 @@ class _Job:
 
     def _entry_of(self, rows: Any) -> dict[str, Any]:
         """An iterable, as the manifest lists it."""
-        if (digest := hf_datasets.content_digest(rows)) is None:
+        if (digests := hf_datasets.digests(rows)) is None:
             return identity.ITERABLE
         reading = self._options.reading
         if self._ids or reading.fields:
-            return identity.dataset_entry(digest, reading.text_column or (id_rows.COLUMN if self._ids else ""))
+            return identity.dataset_entry(digests, reading.text_column or (id_rows.COLUMN if self._ids else ""))
         column = dict_rows.text_column(iterable.PLACE, rows, reading.text_column)
-        return identity.dataset_entry(digest, ".".join(column))
+        return identity.dataset_entry(digests, ".".join(column))
 
     def _pool(self, definition: bytes | None) -> Executor:
         return (RayPool if self._options.on_ray else Pool)(self._options.workers, definition)
@@ -237,7 +237,7 @@ class _Job:
                 wanted = dataclasses.replace(self.wanted, dtype=options.dtype or found.dtype) if same else self.wanted
                 self._base, self._files = found, identity.to_append(out, found, wanted, self._all_files)
                 self._describe()
-                has_new_rows = self._rows is not None and not identity.has_input(found.job, self._iterable_entry)
+                has_new_rows = self._rows is not None and identity.is_new(out, found, self._iterable_entry)
                 return None if self._files or has_new_rows else found
             if change := identity.finished_difference(out, found, self.wanted, self._files, options.skip):
                 raise publish.exists(out, change)

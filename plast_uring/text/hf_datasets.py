@@ -1,10 +1,17 @@
 """Recognising the objects of the `datasets` library, without importing it."""
 
-from typing import Any
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import xxhash
 
 _ROWS_AT_ONCE = 256
+
+
+class Digests(NamedTuple):
+    content_xxh3: str  # of all rows
+    first_row_xxh3: str
 
 
 def is_hf_object(inputs: Any) -> bool:
@@ -12,8 +19,8 @@ def is_hf_object(inputs: Any) -> bool:
     return hasattr(inputs, "features")
 
 
-def content_digest(inputs: Any) -> str | None:
-    """A hash of everything in a `datasets.Dataset` or in its column. None for anything else.
+def digests(inputs: Any) -> Digests | None:
+    """Hashes of the rows in a `datasets.Dataset` or in its column. None for anything else.
 
     The library's own fingerprint describes how a dataset was made. It can stay the same when the rows change, as when
     a function given to `map` reads a file, so we read the rows instead.
@@ -24,12 +31,17 @@ def content_digest(inputs: Any) -> str | None:
     is_stored = is_hf_object(dataset) and hasattr(dataset, "cache_files")
     if not is_stored or dataset.format["type"] == "custom":  # a transform makes the rows as they are read
         return None
-    import pyarrow
-
     if column_path:
         dataset = dataset.select_columns(column_path[0])
-    digest = xxhash.xxh3_64(repr((column_path, dataset.format["columns"])).encode())
-    for table in dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
+    columns, tables = repr((column_path, dataset.format["columns"])), dataset.with_format("arrow")
+    return Digests(_digest(columns, tables.iter(_ROWS_AT_ONCE)), _digest(columns, itertools.islice(tables.iter(1), 1)))
+
+
+def _digest(columns: str, tables: Iterable[Any]) -> str:
+    import pyarrow
+
+    digest = xxhash.xxh3_64(columns.encode())
+    for table in tables:
         # `take` copies the rows into fresh buffers, so that how they were stored leaves no trace.
         table = table.take(pyarrow.array(range(len(table)))).replace_schema_metadata()
         stream = pyarrow.BufferOutputStream()

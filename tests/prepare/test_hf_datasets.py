@@ -61,8 +61,11 @@ def test_other_rows_are_refused_though_the_fingerprint_is_the_same(datasets, tmp
             pretokenize(other, tmp_path, **options)
     pretokenize(rows(TEXTS), tmp_path, text_column="text", append=True)
     assert contents(tmp_path) == before
+    with pytest.warns(RuntimeWarning, match="same row.*only the new rows"):
+        pretokenize(changed, tmp_path, append=True)
     for _ in range(2):
-        assert texts_of(pretokenize(changed, tmp_path, append=True)) == TEXTS + list(changed["text"])
+        added = texts_of(pretokenize(changed.select(range(598, 600)), tmp_path, append=True))
+        assert added == TEXTS + list(changed["text"]) + TEXTS[598:]
     assert texts_of(pretokenize(changed, tmp_path, overwrite=True)) == list(changed["text"])
 
 
