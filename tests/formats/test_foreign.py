@@ -132,6 +132,16 @@ def test_megatron_is_named_by_a_prefix_or_by_either_file(tmp_path):
         assert all_documents(pu.open_dataset(tmp_path / f"v1.2_1{suffix}")) == [doc.tolist() for doc in docs[10:20]]
 
 
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_prefix_is_not_taken_for_the_folder_that_megatron_has_made_of_it(tmp_path, site, remote):
+    docs = VARIANTS["megatron i4"].make(tmp_path)
+    (cache := tmp_path / "v1.2_1/cache/GPTDataset_indices").mkdir(parents=True)
+    np.save(cache / "0a1b-GPTDataset-train-shuffle_index.npy", np.arange(50, dtype="u4"))
+    folder = site.put(tmp_path) if remote else tmp_path
+    assert all_documents(pu.open_dataset(f"{folder}/v1.2_1")) == [doc.tolist() for doc in docs[10:20]]
+    assert all_documents(pu.open_dataset(folder)) == [doc.tolist() for doc in docs]
+
+
 def test_an_unpacked_mds_shard_is_read_in_place_and_is_the_same_data(tmp_path):
     VARIANTS["mds zstd:7"].make(tmp_path)
     packed = pu.open_dataset(tmp_path)

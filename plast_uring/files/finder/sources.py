@@ -34,11 +34,18 @@ def expand_each(name: str, source: Any, opener: Opener, implied_suffix: str = ""
     found: list[list[Match]] = []
     for item in items:
         path = item if isinstance(item, Url) else arguments.path(name, item)
-        if implied_suffix and not (isinstance(path, Url) and urls.glob_pattern(path)) and not paths.exists(path):
-            longer = paths.swap_suffix(path, "", implied_suffix)
-            path = longer if paths.exists(longer) else path
+        if implied_suffix and not (isinstance(path, Url) and urls.glob_pattern(path)):
+            path = _with_implied(path, implied_suffix)
         found.append(_on_server(str(path), path.tree) if isinstance(path, Url) else _on_disk(path))
     return found
+
+
+def _with_implied(path: str, suffix: str) -> str:
+    """Megatron names `PREFIX.idx` by its prefix, and by default also makes a folder `PREFIX/cache` when it trains."""
+    if paths.exists(path) and not (paths.is_folder(path) and paths.exists(paths.swap_suffix(path, "", "/cache"))):
+        return path
+    longer = paths.swap_suffix(path, "", suffix)
+    return longer if paths.exists(longer) else path
 
 
 def selections(matches: list[Match], blank: S) -> Iterator[S]:
