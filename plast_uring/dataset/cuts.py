@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from .. import arguments
-from ..errors import ArgumentError
+from ..errors import ArgumentError, RangeError
 from . import drawing
 from .documents import are_known, ends_within
 from .selection import Selection
@@ -38,6 +38,18 @@ def parts(source: Source, fractions: Sequence[Any], seed: int | None) -> Iterato
                 f"a share of {share} of {source} would be empty, since documents stay whole. Give that part more."
             )
         yield source.part(tokens, documents, "range" if seed is None else "split")
+
+
+def between(source: Source, start: Any, stop: Any) -> Source:
+    """The documents with these numbers."""
+    start, stop = arguments.integer("start", start), arguments.integer("stop", stop)
+    count = source.documents.size
+    if not start < stop <= count:
+        raise RangeError(f"documents {start} up to {stop} are none, or not all among the {count:,} of {source}")
+    first, end = source.span(start)[0], source.span(stop - 1)[1]
+    if first == end:
+        raise ArgumentError(f"documents {start} up to {stop} of {source} are all empty. Take more.")
+    return source.part(Selection([first], [end - first]), Selection([start], [stop - start]), "range")
 
 
 def taken(source: Source, tokens: Any, seed: int) -> Source:

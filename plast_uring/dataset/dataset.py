@@ -88,6 +88,11 @@ class Dataset:
         """
         return tuple(map(Dataset, cuts.parts(self._source, fractions, seed)))
 
+    def slice(self, start: int, stop: int) -> "Dataset":
+        """The documents from number `start` up to `stop`, as a dataset of their own. Nothing is copied."""
+        self._count_documents("Use split, which goes by tokens.")
+        return Dataset(cuts.between(self._source, start, stop))
+
     def take(self, tokens: int | str, *, seed: int = 0) -> "Dataset":
         """Return a random subset of whole documents with about this many tokens, as in `data.take("10B")`.
 

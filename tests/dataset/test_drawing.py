@@ -179,6 +179,24 @@ def test_a_remote_part_fetches_little_else(site, tmp_path):
     assert sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*")) < 2 * 4 * part.num_tokens
 
 
+def test_a_slice_has_the_documents_with_those_numbers(tmp_path, counting):
+    documents = counting_documents([3, 0, 0, 5, 2, 7, 1])
+    data = write_documents(tmp_path / "data", documents, cuts=[2, 4])
+    for start, stop in itertools.combinations(range(8), 2):
+        if any(documents[start:stop]):
+            part = data.slice(start, stop)
+            assert [part.document(i).tolist() for i in range(part.num_documents)] == documents[start:stop]
+            assert part.read(0, part.num_tokens).tolist() == list(itertools.chain(*documents[start:stop]))
+    assert data.slice(3, 7).slice(1, 2).document(0).tolist() == documents[4]
+    for start, stop in [(2, 2), (4, 3), (0, 8)]:
+        with raises(IndexError, f"documents {start} up to {stop}", "the 7 of"):
+            data.slice(start, stop)
+    with raises(ValueError, "all empty"):
+        data.slice(1, 3)
+    with raises(ValueError, "does not record where documents end", "split"):
+        counting.slice(0, 1)
+
+
 def test_mistakes(large):
     with raises(ValueError, "'10 billion'", "'10B'"):
         large.take("10 billion")
