@@ -4,6 +4,8 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 VENV ?= .venv
 BIN := $(VENV)/bin
 comma := ,
+# The tests start many interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 COMPILED := $(shell find plast_uring -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
 .PHONY: demo test test-gpu test-trainers test-sanitized test-unprivileged lint bench-quick setup setup-dev clean

@@ -40,7 +40,7 @@ def test_ranks(tmp_path):
 @pytest.mark.parametrize("packing", ["concat", "best_fit", "pad"])
 def test_packing(tmp_path, packing):
     documents = iter(drawn("packing.md", "documents").split())
-    data = pu.pretokenize(documents, tmp_path / "tokens", tokenizer="bytes", eos=None, workers=1)
+    data = pu.pretokenize(documents, tmp_path / "tokens", tokenizer="bytes", eos=None)
     every_token = {"shuffle": False, "drop_last": False, "order": 2, "output": ["input_ids", "labels"]}
     with pu.Loader(
         data, seq_len=8, batch_size=1, packing=packing, pad_id=ord("."), backend="mmap", **every_token

@@ -1,4 +1,4 @@
-"""The examples, run as real programs."""
+"""The examples, run as programs. Those for torch are forked from one process that has done their imports."""
 
 import os
 import re
@@ -7,13 +7,16 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import SUPPORT, TESTS, needs, pretokenize, take, write_jsonl
-from launching import ENVIRONMENT, noted
+from effort import IN_FULL
+from helpers import SUPPORT, TESTS, needs_installed, pretokenize, take, write_jsonl
+from launching import ENVIRONMENT, launch, noted
+from watched import printed, watched
 
 import plast_uring as pu
 
 EXAMPLES = TESTS.parent / "examples"
 SIZES = ["--vocabulary=257", "--seq-len=16", "--global-batch=8"]
+TRAINERS = ["accelerate", "lightning", "transformers.trainer"]
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +27,15 @@ def tokens(tmp_path_factory):
     return folder / "tokens"
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    for name, value in ENVIRONMENT.items():  # some are read as a library is imported
+        monkeypatch.setenv(name, value)
+
+
 def start(*command, **variables):
-    environment = os.environ | ENVIRONMENT | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, command)], env=environment, **pipes)
+    return subprocess.Popen([sys.executable, *map(str, command)], env=os.environ | variables, **pipes)
 
 
 def finish(process, succeeds=True):
@@ -42,9 +50,13 @@ def finish(process, succeeds=True):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_the_loss_falls(tokens, framework, device):
-    needs(framework)
+    needs_installed(framework)
     command = [EXAMPLES / f"train_{framework}.py", tokens, *SIZES, "--steps=30", f"--device={device}"]
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", finish(start(*command, JAX_NUM_CPU_DEVICES="2")))]
+    if (framework, device) == ("torch", "cpu") and not IN_FULL:
+        (output,) = launch(printed, *command, ranks=1, preload=TRAINERS)
+    else:
+        output = finish(start(*command, JAX_NUM_CPU_DEVICES="2"))
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 30 and losses[0] > 5 and max(losses[-5:]) < losses[0] / 2
 
 
@@ -67,21 +79,19 @@ def test_cupy_counts(tokens):
     ],
 )
 def test_a_job_killed_on_two_ranks_goes_on_exactly_on_one(tokens, tmp_path, example, library, options):
-    needs(library)
+    needs_installed(library)
     flags = [tokens, *SIZES, "--steps=15", f"--checkpoints={tmp_path}/saved", "--save-every=4"]
-
-    def command(runs):
-        return [SUPPORT / "watched.py", tmp_path, runs, EXAMPLES / f"{example}.py", *flags]
-
-    if example == "train_torch":
+    killed, resumed = ([tmp_path / name, EXAMPLES / f"{example}.py", *flags] for name in ("killed", "resumed"))
+    if example == "train_torch" and IN_FULL:
         torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
         meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path}/meeting"]
-        killed = start(*torchrun, *meeting, *command("killed"), TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
-        output = finish(killed, succeeds=False) + finish(start(*command("resumed")))
+        job = start(*torchrun, *meeting, SUPPORT / "watched.py", *killed, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+        print(finish(job, succeeds=False))
     else:
-        output = finish(start(*command("both")))
+        launch(watched, *killed, ranks=2, killed=True, preload=TRAINERS)
+    print(*launch(watched, *resumed, ranks=1, preload=TRAINERS))
 
     unbroken = take(pu.Loader(tokens, seq_len=16, batch_size=8, backend="mmap", **options), 15)
     unbroken = [inputs.tolist() for inputs, _ in unbroken]
-    assert noted(tmp_path / "killed") == unbroken[:10], output
-    assert noted(tmp_path / "resumed") == unbroken[8:], output
+    assert noted(tmp_path / "killed") == unbroken[:10]
+    assert noted(tmp_path / "resumed") == unbroken[8:]

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import oracle
 import pytest
-from effort import EFFORT
+from effort import cases
 from helpers import counting_documents, pretokenize, raises, take, texts_of, write_bare, write_documents, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -105,7 +105,7 @@ def test_small_shards_still_give_a_small_share(tmp_path):
     assert 60 < data.split(97, 3, seed=0)[1].num_documents < 120  # though no shard has enough for one
 
 
-@settings(max_examples=40 * EFFORT)
+@settings(max_examples=cases(40, quick=20))
 @given(
     lengths=st.lists(st.sampled_from([3, 0, 1, 2, 9, 40]), min_size=25, max_size=60),
     indexed=st.booleans(),

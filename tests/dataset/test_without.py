@@ -5,7 +5,7 @@ import pickle
 import masked
 import numpy as np
 import pytest
-from effort import EFFORT
+from effort import cases
 from helpers import counting_documents, pretokenize, raises, take, write_bare, write_documents, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -40,7 +40,7 @@ def compare(whole, less, gone, **options):
         assert before.state_dict() == after.state_dict()
 
 
-@settings(max_examples=40 * EFFORT)
+@settings(max_examples=cases(40, quick=20))
 @given(st.integers(0, 2**32), st.data())
 def test_any_documents_of_any_data_become_padding(tmp_path_factory, seed, data):
     rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("without")

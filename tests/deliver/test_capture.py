@@ -71,6 +71,7 @@ def dropping(rig, data, mode):
 
 @pytest.mark.parametrize("mode", CAPTURE_MODES)
 @pytest.mark.parametrize("case", [reading, closing, dropping])
+@pytest.mark.pairwise
 def test_a_capture_is_not_spoiled(rig, counting, case, mode):
     batches = rig.fetch(case(rig, counting, mode))
     np.testing.assert_equal(batches, take(pu.Loader(counting, backend="mmap", **OPTIONS), 31))

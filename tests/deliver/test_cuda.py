@@ -101,6 +101,7 @@ def test_the_consumer_never_waits_for_the_gpu(gpu, counting, monkeypatch):
 
 @pytest.mark.parametrize("can_register", [True, False])
 @pytest.mark.parametrize("end", ["close", "drop"])
+@pytest.mark.pairwise
 def test_memory_is_allocated_once_and_released_at_the_end(gpu, counting, config, can_register, end):
     gpu.can_register = can_register
     loader = pu.Loader(counting, seq_len=100, batch_size=5, config=config, framework="cupy")

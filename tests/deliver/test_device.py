@@ -49,6 +49,7 @@ def compare(rig, data, steps, config=None, **options):
 
 
 @pytest.mark.parametrize("shuffle", ["full", False])
+@pytest.mark.pairwise
 def test_batches_that_are_kept_stay_right(rig, counting, config, shuffle):
     batches = compare(rig, counting, 100, config, seq_len=333, batch_size=5, shuffle=shuffle)
     for inputs, targets in batches:  # a token equals its position
@@ -67,6 +68,7 @@ def test_batches_that_are_kept_stay_right(rig, counting, config, shuffle):
         {"drop_last": False, "rank": 2, "world_size": 3, "shuffle": False},
     ],
 )
+@pytest.mark.pairwise
 def test_every_output(rig, counting, options):
     compare(rig, counting, 12, seq_len=300, batch_size=7, **options)
 
@@ -87,6 +89,7 @@ def mixture(tmp_path_factory):
         {"packing": "pad", "pad_id": 9},
     ],
 )
+@pytest.mark.pairwise
 def test_documents_packing_and_mixtures(rig, mixture, options):
     compare(rig, mixture, 12, seq_len=100, batch_size=7, **options)
 
@@ -102,6 +105,7 @@ def test_too_many_segments_stop_at_their_batch(rig, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "i4", "i8"])
+@pytest.mark.pairwise
 def test_every_width_up_to_its_highest_id(rig, tmp_path, dtype):
     top = min(np.iinfo(dtype).max, 2**31 - 1)
     data = write_bare(tmp_path, (top - np.arange(200)).astype(dtype), [77])

@@ -7,12 +7,12 @@ import threading
 import numpy as np
 import oracle
 import pytest
-from effort import EFFORT
+from effort import cases
 from fake_cupy import Gpu
 from helpers import TESTS, counting_documents, needs, pretokenize, raises, take, write_documents, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rigs import Double, to_numpy
+from rigs import Double, refusing_a_wrong_kernel, to_numpy
 
 import plast_uring as pu
 from plast_uring.deliver import kernel
@@ -27,12 +27,12 @@ def documents(tmp_path_factory):
     return write_documents(tmp_path_factory.mktemp("kernel") / "data", counting_documents(lengths), [200])
 
 
-@pytest.mark.parametrize(("framework", "examples"), [("cupy", 25), ("jax", 5)])
-def test_the_kernel_writes_the_oracles_fields(framework, examples, tmp_path_factory, monkeypatch):
+@pytest.mark.parametrize("framework", ["cupy", "jax"])
+def test_the_kernel_writes_the_oracles_fields(framework, tmp_path_factory, monkeypatch):
     """Rows that end before, at and after the end of a block of threads, and documents as short as one token."""
     rig = Double(framework, Gpu(seed=0), monkeypatch)
 
-    @settings(max_examples=examples * EFFORT)
+    @settings(max_examples=cases(25, quick=25) if framework == "cupy" else cases(5, quick=3))
     @given(
         seq_len=st.sampled_from([255, 1, 2, 256, 257, 700]),
         batch_size=st.integers(1, 4),
@@ -161,12 +161,8 @@ def test_real_text_trains_a_model_as_it_does_from_the_cpu(tmp_path, monkeypatch)
     ],
 )
 def test_a_kernel_that_differs_from_the_host_is_refused_at_once(documents, monkeypatch, right, wrong, field):
-    gpu = Gpu().install(monkeypatch)
-    compile_source = gpu.compile
-    gpu.compile = lambda source, name: compile_source(source.replace(right, wrong), name)
-    with raises(RuntimeError, f"wrong {field!r} in a trial batch", "on the CPU"):
+    with refusing_a_wrong_kernel(monkeypatch, right, wrong, field):
         pu.Loader(documents, output=ALL, framework="cupy", **SMALL)
-    assert (gpu.allocated, gpu.pinned) == ({}, {})
 
 
 def test_without_nvrtc_the_error_names_what_to_install(documents, monkeypatch):

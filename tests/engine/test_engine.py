@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from effort import IN_CI
 from extents import page_aligned, random_job, write_files
-from helpers import IN_CI, URING_PROBLEM, needs_uring, raises
+from helpers import URING_PROBLEM, needs_uring, raises
 
 from plast_uring.engine import Backend, Counters, Files, Ring, machine
 from plast_uring.engine._descriptors import Descriptors

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from effort import EFFORT
+from effort import cases
 from helpers import SUPPORT, needs_uring
 
 from plast_uring.engine import machine
@@ -23,8 +23,8 @@ def run(folder, kind, first, count):
 
 def test_every_batch_is_right_or_an_error_that_a_fault_explains(simulated_library):
     folder = simulated_library.parent
-    for kind, seeds in (("engine", 2000), ("loader", 500)):
-        counts = run(folder, kind, 0, seeds * EFFORT)
+    for kind, seeds in (("engine", cases(2000, quick=700)), ("loader", cases(500, quick=200))):
+        counts = run(folder, kind, 0, seeds)
         print(kind, counts)
         if not machine.direct_alignment(simulated_library):
             counts = {name: n for name, n in counts.items() if "DIRECT" not in name and "UNALIGNED" not in name}

@@ -15,6 +15,7 @@ from pathlib import Path
 import foreign
 import numpy as np
 import pytest
+from effort import IN_FULL
 from helpers import contents, counting_documents, python_command, raises, write_bare, write_documents
 from servers import on
 
@@ -135,13 +136,13 @@ def test_retry_after_is_heeded(site, tmp_path):
 
 
 @on("hub")
-def test_eight_ranks_wait_out_a_429_and_share_the_listing_and_each_block(site, tmp_path):
+def test_ranks_wait_out_a_429_and_share_the_listing_and_each_block(site, tmp_path):
     url = put(site, tmp_path)
     epoch(loader_of(site, url, cache_dir=tmp_path / "alone"))
     alone = sum(request.is_listing for request in site.proxy.take())
     site.proxy.fault = lambda request: 429 if len(site.proxy.requests) == 1 else None
-    release(ranks := [start(site, url, seed=rank) for rank in range(8)])
-    assert [int(rank.communicate()[0]) for rank in ranks] == [sum(counting())] * 8
+    release(ranks := [start(site, url, seed=rank) for rank in range(8 if IN_FULL else 3)])
+    assert [int(rank.communicate()[0]) for rank in ranks] == [sum(counting())] * len(ranks)
     requests = site.proxy.take()
     assert sum(request.is_listing for request in requests) == alone + 1
     manifest_bytes = (tmp_path / "local/manifest.json").stat().st_size

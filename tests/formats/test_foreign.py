@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from effort import cases
 from helpers import FIXTURES, contents, raises, run_quietly
 from tools import EXPECTED, overwrite, small_ring
 from variants import VARIANTS
@@ -453,7 +454,7 @@ def test_mutations_give_our_error_or_data_that_agrees_with_itself(tmp_path, name
     case, rng, refused = VARIANTS[name], random.Random(name), 0
     case._replace(length=12, empty=False).make(tmp_path, 6)
     files, config = contents(tmp_path), small_ring(pu.Config(backend="mmap"))
-    for _ in range(100):
+    for _ in range(count := cases(100, quick=50)):
         file = rng.choice(sorted(name for name in files if files[name]))
         bad, at = bytearray(files[file]), rng.randrange(rng.choice([min(64, len(files[file])), len(files[file])]))
         new = rng.choice(
@@ -471,4 +472,4 @@ def test_mutations_give_our_error_or_data_that_agrees_with_itself(tmp_path, name
         except pu.PlastError:
             refused += 1
         overwrite(tmp_path / file, files[file])
-    assert refused > 15
+    assert refused > 0.15 * count

@@ -11,7 +11,7 @@ import masked
 import numpy as np
 import oracle
 import pytest
-from effort import EFFORT
+from effort import EFFORT, cases
 from fake_cupy import Gpu
 from helpers import URING_PROBLEM, raises, take, write_documents
 from hypothesis import event, given, note, settings
@@ -161,7 +161,7 @@ def by_name(batch, output):
 @pytest.mark.parametrize("format", sorted(pu.formats.modules()))
 @pytest.mark.filterwarnings("ignore:.*(order=2|sizes that fit|never ends):RuntimeWarning")
 @pytest.mark.timeout(180 * EFFORT)
-@settings(max_examples=12 * EFFORT, derandomize=EFFORT == 1, print_blob=True)  # a long run looks in new places
+@settings(max_examples=cases(12, quick=5), derandomize=EFFORT == 1, print_blob=True)  # a long run looks elsewhere
 @given(data=st.data())
 def test_any_loader_gives_the_oracles_batches(format, tmp_path_factory, monkeypatch, data):
     draw, folder = data.draw, tmp_path_factory.mktemp("any")

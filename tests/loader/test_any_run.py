@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import oracle
 import pytest
-from effort import EFFORT
+from effort import EFFORT, cases
 from helpers import counting_documents, take, write_documents
 from hypothesis import event, given, note, settings
 from hypothesis import strategies as st
@@ -75,7 +75,7 @@ def draw_schedule(draw, names):
 @pytest.mark.parametrize("kind", ["dataset", "no weights", "weights"])
 @pytest.mark.filterwarnings("ignore:.*(order=2|sizes that fit):RuntimeWarning")
 @pytest.mark.timeout(180 * EFFORT)
-@settings(max_examples=25 * EFFORT, derandomize=EFFORT == 1, print_blob=True)
+@settings(max_examples=cases(25, quick=12), derandomize=EFFORT == 1, print_blob=True)
 @given(data=st.data())
 def test_any_chain_of_changes_gives_the_oracles_batches(corpus, training, kind, data):
     draw = data.draw

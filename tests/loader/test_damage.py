@@ -14,14 +14,14 @@ from pathlib import Path
 import masked
 import numpy as np
 import pytest
-from effort import EFFORT
+from effort import EFFORT, cases
 from helpers import URING_PROBLEM
 
 import plast_uring as pu
 from plast_uring.tools.bench.web_server import WebServer
 from plast_uring.tools.convert import convert
 
-SEEDS = 100 * EFFORT
+SEEDS = cases(100, quick=45)
 SEQ_LEN, BATCH_SIZE, SHARD_TOKENS, SHARDS = 300, 2, 4100, 3
 BACKENDS = {
     "uring": {"backend": "uring", "direct": False},

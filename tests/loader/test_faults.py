@@ -49,6 +49,7 @@ def small_ring_loader(dataset, config, **options):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("size", [0, 200_000, 399_990])  # the last leaves only zeros in a page that is still there
+@pytest.mark.pairwise
 def test_a_file_that_shrinks_gives_an_error_and_no_wrong_batch(tmp_path, config, shuffle, size):
     tokens = np.arange(1, 100_001, dtype="u4")
     dataset = write_bare(tmp_path, tokens)
@@ -88,6 +89,7 @@ def test_a_shard_that_changes_before_its_first_read(tmp_path, config, change, bu
 
 @pytest.mark.parametrize("options", [{}, {"copy": False, "dtype": "stored"}])
 @pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+@pytest.mark.pairwise
 def test_an_id_above_the_highest_names_its_shard_and_offset(tmp_path, config, options, dtype):
     corpus = write_jsonl(tmp_path / "a.jsonl", ["x" * 3999] * 3)
     pretokenize(corpus, tmp_path / "out", shard_size=1, dtype=dtype)
@@ -197,7 +199,7 @@ def test_a_bus_error_elsewhere_still_ends_the_process(tmp_path):
         os.truncate(folder / "part_0.bin", 0)
         mine.sum()
     """
-    assert run_python(PRELUDE + code, tmp_path).returncode == -signal.SIGBUS
+    assert run_python(PRELUDE + code, tmp_path, forked=True).returncode == -signal.SIGBUS
 
 
 def test_5000_shards_with_few_files_allowed(tmp_path, config):
@@ -209,7 +211,7 @@ def test_5000_shards_with_few_files_allowed(tmp_path, config):
             with pu.Loader(data, seq_len=25, batch_size=50, output="tokens") as loader:
                 assert np.array_equal(np.sort(list(loader), axis=None), np.arange(50_000))
     """
-    run_quietly(PRELUDE + code, tmp_path, env=environment(config))
+    run_quietly(PRELUDE + code, tmp_path, env=environment(config), forked=True)
 
 
 def test_a_shard_past_4_gib_with_more_than_2_to_the_32_samples(tmp_path, config):
@@ -244,7 +246,7 @@ def test_memory_is_the_ring_and_a_little(tmp_path, config, seq_len):
         tables = int(pathlib.Path("/proc/self/status").read_text().split("VmPTE:")[1].split()[0]) * 1024
         assert max(grown) + tables < (64 + 64) * 2**20, (max(grown), tables)
     """
-    run_quietly(PRELUDE + code, tmp_path, seq_len, env=environment(config))
+    run_quietly(PRELUDE + code, tmp_path, seq_len, env=environment(config), forked=True)
 
 
 def test_a_forked_child_reads_on_its_own_and_the_parent_is_unharmed(tmp_path, config):
@@ -268,7 +270,7 @@ def test_a_forked_child_reads_on_its_own_and_the_parent_is_unharmed(tmp_path, co
             assert os.waitpid(pid, 0)[1] == 0
         assert np.array_equal(list(loader), expected[12:])
     """
-    run_quietly(PRELUDE + code, tmp_path, env=environment(config))
+    run_quietly(PRELUDE + code, tmp_path, env=environment(config), forked=True)
 
 
 def test_a_pickled_loader_goes_on_from_the_same_place(counting, config):
@@ -343,6 +345,7 @@ def test_threads_that_wait_at_the_end_of_an_epoch_do_not_begin_the_next(counting
 def test_ctrl_c_at_any_moment_inside_next_loses_no_batch_and_no_end_of_an_epoch(counting):
     code = """
         import itertools, os, signal, sys, plast_uring as pu
+        from effort import cases
         from helpers import id_loader, ids
         def interrupt(number, frame):
             if frame.f_code.co_filename.startswith(os.path.dirname(pu.__file__)) and armed:
@@ -352,7 +355,7 @@ def test_ctrl_c_at_any_moment_inside_next_loses_no_batch_and_no_end_of_an_epoch(
         loader, undisturbed = id_loader(data), id_loader(data)
         signal.signal(signal.SIGALRM, interrupt)
         signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
-        while caught < 400:
+        while caught < cases(400, quick=150):
             loop, batches = iter(loader), []
             while True:
                 try:
@@ -366,7 +369,7 @@ def test_ctrl_c_at_any_moment_inside_next_loses_no_batch_and_no_end_of_an_epoch(
             assert ids(batches) == ids(undisturbed)
         signal.setitimer(signal.ITIMER_REAL, 0)
     """
-    run_quietly(code, os.path.dirname(counting._source.layout.shards[0].path))
+    run_quietly(code, os.path.dirname(counting._source.layout.shards[0].path), forked=True)
 
 
 def test_threads_that_share_a_loader_get_each_batch_once(counting):

@@ -12,16 +12,17 @@ import foreign
 import numpy as np
 import oracle
 import pytest
-from effort import EFFORT
+from effort import EFFORT, IN_FULL
 from helpers import SUPPORT, URING_PROBLEM, run_quietly, take, write_bare
 
 import plast_uring as pu
 
 
 @pytest.mark.timeout(600 * EFFORT)
-def test_ten_thousand_loaders_leave_nothing_behind(tmp_path):
+def test_thousands_of_loaders_leave_nothing_behind(tmp_path):
     """In a process of its own, where malloc counts every byte, Python's too."""
-    command = [sys.executable, SUPPORT / "churn.py", tmp_path, str(10 * EFFORT)]
+    rounds, loaders = (10 * EFFORT, 1000) if IN_FULL else (8, 200)
+    command = [sys.executable, SUPPORT / "churn.py", tmp_path, str(rounds), str(loaders)]
     environment = os.environ | {"PYTHONMALLOC": "malloc", "MALLOC_ARENA_MAX": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     print(done.stdout)
@@ -31,9 +32,9 @@ def test_ten_thousand_loaders_leave_nothing_behind(tmp_path):
     for name in ("descriptors", "threads", "mapped files"):
         assert held[name][-1] <= held[name][0], name
     # A table grows now and then, and the heap swings by some 30 kB. Only a leak grows over any four rounds.
-    growth = {name: np.subtract(held[name][4:], held[name][:-4]).min() / 4000 for name in held if "bytes" in name}
-    assert growth["heap bytes"] < 16  # half of the smallest allocation for each loader
-    assert growth["mapped bytes"] < 400  # a page for every tenth
+    growth = {name: np.subtract(held[name][4:], held[name][:-4]).min() for name in held if "bytes" in name}
+    assert growth["heap bytes"] < 64_000  # 80 for each loader, and at full size 16: half of the smallest allocation
+    assert growth["mapped bytes"] / (4 * loaders) < 400  # a page for every tenth
 
 
 EXIT = """

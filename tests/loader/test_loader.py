@@ -6,6 +6,7 @@ import itertools
 
 import numpy as np
 import pytest
+from effort import cases
 from helpers import URING_PROBLEM, id_loader, ids, needs_uring, pretokenize, raises, take, write_bare, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +17,7 @@ from plast_uring.engine import machine
 WAYS = [("mmap", False)] + ([] if URING_PROBLEM else [("uring", False), ("uring", True)])
 
 
-@settings(max_examples=150)
+@settings(max_examples=cases(150, quick=50))
 @given(st.data())
 def test_any_loader_gives_what_numpy_gives(tmp_path_factory, data):
     draw = data.draw

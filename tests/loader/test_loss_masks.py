@@ -9,7 +9,7 @@ import oracle
 import pytest
 from fake_cupy import Gpu
 from helpers import raises, take
-from rigs import Double
+from rigs import Double, refusing_a_wrong_kernel
 from servers import on
 
 import plast_uring as pu
@@ -57,10 +57,7 @@ def test_a_gpu_applies_the_masks_in_one_launch(chat, framework, monkeypatch):
     ],
 )
 def test_a_kernel_that_gets_masks_wrong_is_refused_at_once(chat, monkeypatch, right, wrong, field):
-    gpu = Gpu().install(monkeypatch)
-    compile_source = gpu.compile
-    gpu.compile = lambda source, name: compile_source(source.replace(right, wrong), name)
-    with raises(RuntimeError, f"wrong {field!r} in a trial batch"):
+    with refusing_a_wrong_kernel(monkeypatch, right, wrong, field):
         pu.Loader(chat, output=FIELDS, framework="cupy", **SMALL)
 
 

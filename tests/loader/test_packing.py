@@ -12,6 +12,7 @@ import time
 import numpy as np
 import oracle
 import pytest
+from effort import cases
 from helpers import URING_PROBLEM, counting_documents, needs, python_command, raises, take, write_bare, write_documents
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -46,7 +47,7 @@ def sources(draw, folder, first_id):
     return pu.open_dataset(folder, dtype=dtype, format="raw", eos=EOS), documents
 
 
-@settings(max_examples=150)
+@settings(max_examples=cases(150, quick=50))
 @given(st.data())
 @pytest.mark.filterwarnings("ignore:.*(never ends|order=2|sizes that fit):RuntimeWarning")
 def test_any_combination_equals_the_oracle_and_resumes_on_other_ranks(tmp_path_factory, data):

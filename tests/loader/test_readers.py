@@ -45,13 +45,22 @@ def documents(tmp_path_factory):
     return write_documents(tmp_path_factory.mktemp("readers") / "data", counting_documents(lengths), [300, 301, 900])
 
 
+def plain(batch):
+    """For `==`, which compares hundreds of batches much sooner than `np.testing` does."""
+    if isinstance(batch, dict):
+        return {name: plain(field) for name, field in batch.items()}
+    if isinstance(batch, tuple | list):
+        return [plain(field) for field in batch]
+    return np.asarray(batch).tolist()
+
+
 def history(loader, steps):
     """All that the caller sees, up to the first error."""
     seen = []
     with loader:
         try:
             for _ in range(steps):
-                seen.append((take(loader, 1), loader.state_dict()))
+                seen.append((plain(take(loader, 1)), loader.state_dict()))
         except pu.PlastError as error:
             seen.append((type(error).__name__, str(error), loader.state_dict()))
     return seen
@@ -74,12 +83,13 @@ def test_batches_and_states_are_those_of_one_reader(documents, config, uneven, o
         data = pu.Mixture(dict(zip("ab", documents.split(1, 2), strict=True)), {"a": 1, "b": 1})
     expected = history(with_readers(data, config, 1, **options), 300)  # into the second epoch
     assert len(expected) == 300 and len(uneven) == 1
-    np.testing.assert_equal(history(with_readers(data, config, 6, **options), 300), expected)
+    assert history(with_readers(data, config, 6, **options), 300) == expected
     assert len(uneven) > 2
 
 
 @pytest.mark.parametrize("fault", ["missing shard", "bad id", "bad id, then missing shard"])
 @pytest.mark.parametrize("options", [{}, {"copy": False, "dtype": "stored"}], ids=str)
+@pytest.mark.pairwise
 def test_the_first_error_comes_at_the_same_step(tmp_path, config, uneven, fault, options):
     tokens = np.arange(60_000, dtype="i4")
     tokens[30_000] = -1 if "id" in fault else 0
@@ -89,7 +99,7 @@ def test_the_first_error_comes_at_the_same_step(tmp_path, config, uneven, fault,
         os.remove(tmp_path / "part_1.bin")
     one, *more = (history(with_readers(data, config, n, shuffle=False, **options), 300) for n in (1, 2, 9, "auto"))
     assert len(one) > 140 and ("id -1" if "id" in fault else "part_1.bin") in one[-1][1]
-    np.testing.assert_equal(more, [one] * 3)
+    assert more == [one] * 3
 
 
 def test_a_chunk_that_cannot_be_planned_does_not_overtake_earlier_ones(counting, config, uneven, monkeypatch):
@@ -137,7 +147,7 @@ def test_what_the_system_refuses_to_further_readers_is_no_error(documents, confi
         return real(*args, **options)
 
     monkeypatch.setattr(owner, name, only_alone)
-    np.testing.assert_equal(history(with_readers(documents, config, 3), 200), expected)
+    assert history(with_readers(documents, config, 3), 200) == expected
     assert refusals
 
 
@@ -153,7 +163,7 @@ def test_readers_share_the_limit_on_open_files(tmp_path, config):
                 assert np.array_equal(np.sort(list(loader), axis=None), np.arange(60_000))
             assert 16 < len(os.listdir("/proc/self/fd")) <= 128 + 4 + 4  # and the queues, the streams and this listing
     """
-    run_quietly(code, tmp_path, config.backend, config.direct)
+    run_quietly(code, tmp_path, config.backend, config.direct, forked=True)
 
 
 def test_loaders_share_the_limit_on_open_files_and_leave_half_to_the_program(tmp_path):
@@ -168,7 +178,7 @@ def test_loaders_share_the_limit_on_open_files_and_leave_half_to_the_program(tmp
             assert np.array_equal(np.sort(list(loader), axis=None), np.arange(60_000))
         assert 64 < len(os.listdir("/proc/self/fd")) <= 128 + 10 + 4  # each may always open one file
     """
-    run_quietly(code, tmp_path)
+    run_quietly(code, tmp_path, forked=True)
 
 
 def test_no_read_lands_in_the_first_two_pages_of_the_registered_memory():

@@ -28,6 +28,7 @@ def through_json(loader):
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 @pytest.mark.parametrize("ending", [{}, {"drop_last": False}, {"repeat": True}])
+@pytest.mark.pairwise
 def test_resuming_at_every_step_gives_the_rest(counting, config, shuffle, ending):
     def make():
         options = dict(seq_len=200, batch_size=7, output="pairs", backend=None, config=small_ring(config))

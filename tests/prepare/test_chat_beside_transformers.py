@@ -11,7 +11,8 @@ import chat_cases
 import numpy as np
 import pytest
 from chatting import TEMPLATE, chat, write_chat_model, write_rows
-from helpers import IN_CI, TESTS, needs, pretokenize
+from effort import IN_CI
+from helpers import TESTS, needs, pretokenize
 from inline import inline_jobs  # noqa: F401
 
 import plast_uring as pu

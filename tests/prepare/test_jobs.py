@@ -34,7 +34,7 @@ KILLED = """
 
 
 def kill(inputs, out, renames, **options):
-    done = run_python(KILLED, inputs, out, renames, json.dumps(options))
+    done = run_python(KILLED, inputs, out, renames, json.dumps(options), forked=True)
     assert done.returncode in (0, 9) and not done.stderr
     return done.returncode == 9
 
@@ -128,7 +128,7 @@ class TestResume:
             with helpers.raises(OSError, "cannot write", ".bin", "File too large"):
                 helpers.pretokenize(sys.argv[1], sys.argv[2], workers=1)
         """
-        done = run_python(code, tmp_path / "in", tmp_path / "out")
+        done = run_python(code, tmp_path / "in", tmp_path / "out", forked=True)
         assert (done.returncode, done.stderr) == (0, "") and len(list(tmp_path.glob("out/.unfinished/*.bin"))) == 1
         assert command(capsys, tmp_path / "in", "--out", tmp_path / "out")["new_tokens"] == 900_001
         pretokenize(tmp_path / "in", tmp_path / "clean")

@@ -33,14 +33,14 @@ def test_a_remote_corpus_gives_the_dataset_of_its_local_copy(site, tmp_path):
     (folder / "README.md").write_text("no part of it")
     data = pretokenize(site.put(folder), tmp_path / "remote", storage_options=site.options, workers=2)
     assert texts_of(data) == texts
-    pretokenize(folder, tmp_path / "local", workers=1)
+    pretokenize(folder, tmp_path / "local")
     assert contents(tmp_path / "remote") == contents(tmp_path / "local")
 
 
 @pytest.mark.parametrize("name", ["mds_text", "litdata_text_arrow", "jsonl_zephon_index", "parquet_text_zephon_index"])
 def test_indexed_text_is_read_from_a_url(site, tmp_path, name):
-    remote = pretokenize(site.put(FIXTURES / name / "data"), tmp_path / "remote", workers=1)
-    assert texts_of(remote) == texts_of(pretokenize(FIXTURES / name / "data", tmp_path / "local", workers=1))
+    remote = pretokenize(site.put(FIXTURES / name / "data"), tmp_path / "remote")
+    assert texts_of(remote) == texts_of(pretokenize(FIXTURES / name / "data", tmp_path / "local"))
 
 
 @on()
@@ -77,8 +77,8 @@ def test_text_that_is_replaced_while_it_is_read_is_an_error(site, tmp_path):
 def test_a_url_takes_a_dataset_as_a_folder_does(site, tmp_path):
     one, two = write_jsonl(tmp_path / "one.jsonl", some_texts(30)), write_jsonl(tmp_path / "two.jsonl", ["more"])
     for inputs, options in [(one, {"shard_size": 2000}), ([one, two], {"append": True}), (two, {"overwrite": True})]:
-        remote = pretokenize(inputs, f"{site.url}/out", storage_options=site.options, workers=1, **options)
-        assert texts_of(remote) == texts_of(pretokenize(inputs, tmp_path / "out", workers=1, **options))
+        remote = pretokenize(inputs, f"{site.url}/out", storage_options=site.options, **options)
+        assert texts_of(remote) == texts_of(pretokenize(inputs, tmp_path / "out", **options))
         assert site.contents("out") == contents(tmp_path / "out")
     site.proxy and site.proxy.take()
     pretokenize(two, f"{site.url}/out", storage_options=site.options)
@@ -95,7 +95,7 @@ def test_the_manifest_comes_last_and_a_failed_upload_goes_on(site, tmp_path, mon
     monkeypatch.setenv("PLAST_URING_FETCH_RETRIES", "0")
     old, texts = write_jsonl(tmp_path / "old.jsonl", ["old"]), some_texts(30)
     new, url = write_jsonl(tmp_path / "new.jsonl", texts), f"{site.url}/out"
-    options = {"storage_options": site.options, "shard_size": 2000, "workers": 1}
+    options = {"storage_options": site.options, "shard_size": 2000}
     pretokenize(old, url, **options)
     site.proxy.fault = lambda request: 503 if request.method == "PUT" and "00001.bin" in request.target else None
     with raises(OSError, f"{url}/shard_00001.bin", "503"):
@@ -123,7 +123,7 @@ def test_the_commands_read_from_a_url_and_convert_to_one(site, tmp_path, capsys)
         return json.loads(capsys.readouterr().out)
 
     texts, own, other = some_texts(30), f"{site.url}/own", f"{site.url}/other"
-    run("pretokenize", write_jsonl(tmp_path / "a.jsonl", texts), "--out", own, "--tokenizer", "bytes", "--workers", 1)
+    run("pretokenize", write_jsonl(tmp_path / "a.jsonl", texts), "--out", own, "--tokenizer", "bytes")
     assert run("verify", own)["ok"] and texts[3] in json.dumps(run("inspect", own, "--document", 3))
     assert "30" in json.dumps(run("inspect", own))
     for to in ("parquet", "plast_uring"):
@@ -135,7 +135,7 @@ def test_the_commands_read_from_a_url_and_convert_to_one(site, tmp_path, capsys)
 @on("s3")
 def test_a_conversion_that_is_cut_short_does_not_open(site, tmp_path, monkeypatch):
     monkeypatch.setenv("PLAST_URING_FETCH_RETRIES", "0")
-    data = pretokenize(write_jsonl(tmp_path / "a.jsonl", some_texts(30)), tmp_path / "own", workers=1)
+    data = pretokenize(write_jsonl(tmp_path / "a.jsonl", some_texts(30)), tmp_path / "own")
     options = {"shard_size": 2000, "storage_options": site.options}
     site.proxy.fault = lambda request: 503 if request.method == "PUT" and "shard_2" in request.target else None
     with raises(OSError, "503"):

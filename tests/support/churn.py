@@ -1,4 +1,4 @@
-"""churn.py FOLDER ROUNDS: opens and drops 1,000 loaders a round, and prints what the process holds after each."""
+"""churn.py FOLDER ROUNDS LOADERS: opens and drops loaders, and prints what the process holds after each round."""
 
 import collections
 import contextlib
@@ -81,7 +81,7 @@ def use_one(rng, data, options, config):
     return loader.backend
 
 
-def main(folder, rounds):
+def main(folder, rounds, loaders):
     rng, choices = random.Random(0), [kind[:2] for kind in kinds(folder) for _ in range(kind[2])]
     ways = [("mmap", False)] * 4 + ([] if URING_PROBLEM else [("uring", False)] * 4 + [("uring", True)])
     configs = [pu.Config(backend=backend, direct=direct, ring_size=1) for backend, direct in ways]
@@ -90,10 +90,10 @@ def main(folder, rounds):
             use_one(rng, *choice, config)
     held, backends = [at_rest(float("inf"))], collections.Counter()
     for _ in range(rounds):
-        backends.update(use_one(rng, *rng.choice(choices), rng.choice(configs)) for _ in range(1000))
+        backends.update(use_one(rng, *rng.choice(choices), rng.choice(configs)) for _ in range(loaders))
         held.append(at_rest(held[0]["threads"]))
     print(json.dumps({"backends": backends} | {name: [one[name] for one in held] for name in held[0]}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

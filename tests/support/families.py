@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import IN_CI
+from effort import IN_CI
 
 import plast_uring as pu
 from plast_uring.tokenizer import byte_level, tokenizer_files

@@ -1,3 +1,4 @@
+import importlib.util
 import itertools
 import json
 import os
@@ -6,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import forking
 import numpy as np
 import pytest
 import xxhash
@@ -17,7 +19,6 @@ from plast_uring.formats.native import megatron_index
 SUPPORT = Path(__file__).parent
 TESTS = SUPPORT.parent
 FIXTURES = TESTS / "fixtures"
-IN_CI = bool(os.environ.get("CI"))
 URING_PROBLEM = uring_problem()
 needs_uring = pytest.mark.skipif(bool(URING_PROBLEM), reason=str(URING_PROBLEM))
 
@@ -27,6 +28,12 @@ def needs(library):
     if library in os.environ.get("TEST_EXTRAS", "").split():
         return __import__(library)
     return pytest.importorskip(library)
+
+
+def needs_installed(library):
+    """Like `needs`, where only another process uses the extra: it spares this one the import."""
+    if not importlib.util.find_spec(library):
+        needs(library)
 
 
 def write_bare(folder, tokens, cuts=()):
@@ -100,14 +107,17 @@ def python_command(code, *args):
     return [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
 
 
-def run_python(code, *args, env=None):
+def run_python(code, *args, env=None, forked=False):
+    """`forked` is much quicker: forking.py says where it will not do."""
     path = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path} | (env or {})
+    if forked:
+        return forking.run(textwrap.dedent(code), list(map(str, args)), environment)
     return subprocess.run(python_command(code, *args), capture_output=True, text=True, env=environment, timeout=120)
 
 
-def run_quietly(code, *args, env=None):
-    done = run_python(code, *args, env=env)
+def run_quietly(code, *args, **options):
+    done = run_python(code, *args, **options)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
 

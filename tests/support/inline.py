@@ -32,10 +32,15 @@ class InlinePool:
             self._tools.cursor.close()
 
 
+def run_jobs_inline(patch):
+    """A job that names a number of `workers` still gets real ones."""
+    real = job.Pool
+    patch.setattr(job, "Pool", lambda size, definition: (real if size else InlinePool)(size, definition))
+    patch.setattr(encoders, "use_one_thread", lambda: None)
+    patch.setattr(os, "fsync", lambda descriptor: None)
+
+
 @pytest.fixture(autouse=True)
 def inline_jobs(monkeypatch):
-    """In each module that imports it. A job that names a number of `workers` gets real ones."""
-    real = job.Pool
-    monkeypatch.setattr(job, "Pool", lambda size, definition: (real if size else InlinePool)(size, definition))
-    monkeypatch.setattr(encoders, "use_one_thread", lambda: None)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    """In each module that imports it, even at full size. A quick run has inline jobs everywhere."""
+    run_jobs_inline(monkeypatch)

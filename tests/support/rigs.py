@@ -4,8 +4,8 @@ import contextlib
 from types import SimpleNamespace
 
 import numpy as np
-from fake_cupy import CAPTURE_MODES
-from helpers import needs
+from fake_cupy import CAPTURE_MODES, Gpu
+from helpers import needs, raises
 
 
 def to_numpy(batch):
@@ -16,6 +16,17 @@ def to_numpy(batch):
     if isinstance(batch, int):
         return batch
     return batch.get() if hasattr(batch, "get") else np.asarray(batch.cpu() if hasattr(batch, "cpu") else batch)
+
+
+@contextlib.contextmanager
+def refusing_a_wrong_kernel(patch, right, wrong, field):
+    """The double compiles `wrong` in place of `right`. A loader's trial batch must then fail, and leave no memory."""
+    gpu = Gpu().install(patch)
+    compile_source = gpu.compile
+    gpu.compile = lambda source, name: compile_source(source.replace(right, wrong), name)
+    with raises(RuntimeError, f"wrong {field!r} in a trial batch", "on the CPU"):
+        yield
+    assert (gpu.allocated, gpu.pinned) == ({}, {})
 
 
 class Double:

@@ -10,6 +10,7 @@ import random
 
 import pyarrow as pa
 import pytest
+from effort import cases
 from helpers import pretokenize, raises
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -154,7 +155,6 @@ def test_a_document_past_the_limit_is_refused(write, monkeypatch, name, content,
         assert read_skipping(write(name, content), **options)[0] == ["a", "b"]
 
 
-@settings(max_examples=60)
 @given(st.lists(st.text(max_size=20), max_size=8), st.sampled_from([None, 1]), st.booleans(), st.integers(1, 40))
 def test_a_json_array_gives_what_the_standard_library_wrote(tmp_path_factory, texts, indent, ascii, batch_bytes):
     path = tmp_path_factory.mktemp("array") / "a.json"
@@ -173,7 +173,7 @@ def test_a_broken_json_array(write):
             read_skipping(write("a.json", broken))
 
 
-@settings(max_examples=150)
+@settings(max_examples=cases(150, quick=50))
 @given(
     st.lists(st.text(" \t\r\n\"',;|aé\u2028", max_size=12).filter(str.strip), min_size=1, max_size=6),
     st.sampled_from(",;\t|"),

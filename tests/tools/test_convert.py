@@ -170,7 +170,7 @@ def test_a_killed_conversion_does_not_open(capsys, tmp_path, to, function):
     """
     data = write_documents(tmp_path / "a", DOCUMENTS)
     command = ["convert", tmp_path / "a", tmp_path / "b", "--to", to, "--shard-size=32"]
-    assert run_python(code, function, *command).returncode == -signal.SIGKILL
+    assert run_python(code, function, *command, forked=True).returncode == -signal.SIGKILL
     with raises(ValueError, "unfinished"):
         pu.open_dataset(tmp_path / "b")
     output(capsys, *command, *["--overwrite"] * (function == "replace"))

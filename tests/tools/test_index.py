@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from effort import cases
 from helpers import FIXTURES, contents, pretokenize, raises, texts_of, write_jsonl
 from tools import overwrite
 
@@ -135,7 +136,7 @@ def test_an_index_that_lies_under_right_checksums(tmp_path, capsys, format):
     path, rng, refused = tmp_path / offline_index.NAME, random.Random(0), 0
     content = np.frombuffer(path.read_bytes(), np.uint8)
     about = scan_file.parse(content)
-    for _ in range(150):
+    for _ in range(count := cases(150, quick=75)):
         results = [
             scan_file.Scan(dict(e), {name: scan_file.array(content, e, name, True) for name in e["arrays"]})
             for e in about["files"]
@@ -154,7 +155,7 @@ def test_an_index_that_lies_under_right_checksums(tmp_path, capsys, format):
             assert documents_of(tmp_path) == lists(DOCUMENTS)
         except pu.PlastError:
             refused += 1
-    assert refused > 100
+    assert refused > count * 2 / 3
 
 
 def test_splits_and_columns(tmp_path, capsys):
@@ -182,7 +183,7 @@ def test_text_is_indexed_by_rows_beside_zephons_index(tmp_path, capsys, name):
     (summary,) = index(capsys, folder)
     assert (summary["files"], summary["rows"], summary["tokens"]) == (3, 60, None)
     assert before.items() < contents(folder).items()
-    assert pretokenize(folder, tmp_path / "out", workers=1).num_documents == 59
+    assert pretokenize(folder, tmp_path / "out").num_documents == 59
 
 
 def test_the_index_of_json_lines_has_their_rows(tmp_path, capsys, monkeypatch):
@@ -200,7 +201,7 @@ def test_the_index_of_json_lines_has_their_rows(tmp_path, capsys, monkeypatch):
         assert pu.Inspector(folder).summary()["rows"] == 6
     write_jsonl(folder / "c.jsonl", ["d"])
     with pytest.warns(RuntimeWarning, match="c.jsonl is not in it"):
-        assert texts_of(pretokenize(folder, tmp_path / "out", workers=1)) == [*"abcabcd"]
+        assert texts_of(pretokenize(folder, tmp_path / "out")) == [*"abcabcd"]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +221,7 @@ def test_zephons_index_gives_the_order_and_must_fit(tmp_path):
     for number in (2, 10):
         write_jsonl(tmp_path / f"text/{number}.jsonl", [str(number)])
     zephon(tmp_path / "text", ["10.jsonl", "2.jsonl"])
-    assert texts_of(pretokenize(tmp_path / "text", tmp_path / "out", workers=1)) == ["10", "2"]
+    assert texts_of(pretokenize(tmp_path / "text", tmp_path / "out")) == ["10", "2"]
     write_jsonl(tmp_path / "text/2.jsonl", ["longer"])
     with raises(ValueError, "index.json is stale", "2.jsonl has another size"):
         pretokenize(tmp_path / "text", tmp_path / "other")

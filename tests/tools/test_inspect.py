@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from effort import IN_FULL
 from helpers import FIXTURES, counting_documents, pretokenize, raises, take, write_bare, write_documents, write_jsonl
 from tools import EXPECTED, TEXT_FIXTURES, TOKEN_FIXTURES, error, fixture_arguments, flags, output, result, small_ring
 from variants import VARIANTS
@@ -142,7 +143,9 @@ def test_a_step_is_what_the_loader_gave(data, packing, order):
     steps = run(data, 13, **options)
     assert steps[-1][0]["epoch"] >= 1
     rest = {"batch_size": 7, "world_size": 2, "drop_last": order.get("drop_last")}
-    for number, (state, batches) in enumerate(steps):
+    first_of_epoch = [state["epoch"] for state, _ in steps].index(1)
+    for number in range(13) if IN_FULL else {0, first_of_epoch - 2, first_of_epoch - 1, 12}:
+        state, batches = steps[number]
         found = inspector.step(number, world_size=2, **options)
         assert_shows(found, batches)
         assert inspector.step(state=state, **rest) == found == inspector.step(number, state=steps[8][0], **rest)
