@@ -19,4 +19,6 @@ if ! cmp -s "$wanted" "$own/installed.txt"; then
     grep -v '^#' "$wanted" | xargs -r -L 1 "$own/bin/python" -m pip install --quiet --only-binary=tokenizers
     cp "$wanted" "$own/installed.txt"
 fi
+PYTHONPATH=$(site "$own")${PYTHONPATH:+:$PYTHONPATH}  # before any other version of the trainer
+export PYTHONPATH
 TEST_EXTRAS="torch $module" exec "$own/bin/python" -m pytest "tests/adapters/test_$module.py" "$@"
