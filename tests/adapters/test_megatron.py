@@ -16,7 +16,7 @@ import masked
 import numpy as np
 import pages
 import pytest
-from helpers import SUPPORT, counting_documents, needs, raises, write_bare, write_documents
+from helpers import counting_documents, needs, raises, write_bare, write_documents
 
 import plast_uring as pu
 
@@ -285,11 +285,10 @@ def train(log, flags, code, kill_at):
 
 
 @pytest.fixture
-def run(has_loop, corpus, monkeypatch):
+def run(has_loop, corpus):
     """Runs `pretrain`, and returns a function that gives the noted rows of all ranks, such as the "train-tokens"."""
     if not has_loop:
         pytest.skip("this Megatron has no megatron.training")
-    monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=os.pathsep)  # or the preload silently finds nothing
     numbers = itertools.count()
 
     def run(flags, ranks=1, options="", kill_at=None, code=None):

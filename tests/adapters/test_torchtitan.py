@@ -3,14 +3,13 @@
 import copy
 import itertools
 import json
-import os
 import re
 import warnings
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import TESTS, counting_documents, needs, pretokenize, write_bare, write_documents
+from helpers import counting_documents, needs, pretokenize, write_bare, write_documents
 from launching import launch, noted
 from masked import conversations, write_native
 from pages import code_of
@@ -277,8 +276,7 @@ class TestValidation:
 
 class TestTrainer:
     @pytest.fixture
-    def folder(self, tmp_path, monkeypatch):
-        monkeypatch.setenv("PYTHONPATH", str(TESTS / "support"), prepend=os.pathsep)  # to preload titan_runs
+    def folder(self, tmp_path):
         titan_runs.write_assets(tmp_path)
         write_documents(tmp_path / "train", DOCUMENTS)
         write_documents(tmp_path / "held_out", HELD_OUT)

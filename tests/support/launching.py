@@ -4,8 +4,10 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -39,8 +41,10 @@ def launch(work, *arguments, ranks, killed=False, preload=()):
         variables = [os.environ | ENVIRONMENT | torchrun_variables(rank, ranks) for rank in range(ranks)]
         processes = [context.Process(target=_run, args=(work, arguments, own, folder)) for own in variables]
         try:
-            for process in processes:
-                process.start()
+            # Python 3.11's fork server does not get `sys.path`, and would silently preload nothing from there.
+            with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+                for process in processes:
+                    process.start()
             statuses = [process.join() or process.exitcode for process in processes]
         finally:
             for process in filter(lambda process: process.is_alive(), processes):
