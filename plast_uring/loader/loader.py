@@ -24,6 +24,11 @@ from .steps import Steps
 if TYPE_CHECKING:
     from ..stream import TextStream
 
+_NOT_A_DATASET = (
+    "a plast_uring.Loader gives whole batches, so it cannot be used as a dataset. For transformers, use "
+    "plast_uring.adapters.transformers.Trainer, and for TRL, plast_uring.adapters.trl.SFTTrainer. In a loop of your "
+    "own, use the loader in place of the DataLoader."
+)
 _process_id = os.getpid()  # kept here, because a system call at each batch shows in the time between steps
 
 
@@ -154,6 +159,26 @@ class Loader:
         samples of the first `seq_len`.
         """
         return self._producer.samples_before()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a trainer must know about the batches, under the names of the arguments.
+
+        `rank`, `world_size`, `packing` and `repeat` have the values in effect, also if they were left out: `repeat` is
+        True for any endless loader, and `packing` is "auto" only if the sources of a mixture differ in it.
+        """
+        names = ("seq_len", "batch_size", "output", "rank", "world_size", "drop_last", "ignore_index")
+        return {name: getattr(self._producer.settings, name) for name in names} | self._producer.settled()
+
+    if not TYPE_CHECKING:
+        # Only code that mistakes a loader for a dataset asks for these. A `__getitem__` would invite more of that.
+
+        def __getitems__(self, indices):  # torch's DataLoader
+            raise ArgumentTypeError(_NOT_A_DATASET)
+
+        @property
+        def column_names(self):  # TRL
+            raise AttributeError(_NOT_A_DATASET)
 
     def __len__(self) -> int:
         """The number of steps in the whole current epoch, however many have been taken."""

@@ -176,6 +176,10 @@ class Producer(Generic[Position]):
     def epoch(self) -> int:
         raise NotImplementedError
 
+    def settled(self) -> dict[str, Any]:
+        """The part of `Loader.settings` that depends on the data."""
+        raise NotImplementedError
+
     def steps_per_epoch(self) -> int:
         raise NotImplementedError
 

@@ -55,6 +55,9 @@ class ShardProducer(Producer[Cursor]):
     def epoch(self) -> int:
         return self.position.epoch
 
+    def settled(self) -> dict[str, Any]:
+        return {"packing": self.steps.packing, "repeat": self.steps.schedule.repeat}
+
     def steps_per_epoch(self) -> int:
         return self.steps.schedule.steps_in(self.epoch)
 

@@ -40,6 +40,9 @@ class TextProducer(Producer[Progress]):
     def epoch(self) -> int:
         return 0
 
+    def settled(self) -> dict[str, Any]:
+        return {"packing": "concat", "repeat": True}
+
     def steps_per_epoch(self) -> int:
         raise ArgumentTypeError("a TextStream is endless, so its loader has no length. Count the steps yourself.")
 

@@ -233,3 +233,10 @@ def test_a_state_from_the_end_of_an_epoch_that_was_named_before_gives_its_empty_
         dataset.set_epoch(named)
     dataset.load_state_dict(before.state_dict())
     assert ids(DataLoader(dataset, None, num_workers=workers)) == ([] if named == 0 else epochs(counting, 2)[1])
+
+
+def test_a_loader_inside_a_dataloader_says_what_to_do_and_is_no_map_style_dataset(counting):
+    loader = pu.Loader(counting, **OPTIONS)
+    with raises(TypeError, "whole batches", "plast_uring.adapters.transformers.Trainer", "in place of the DataLoader"):
+        next(iter(DataLoader(loader, batch_size=2)))
+    assert not hasattr(loader, "__getitem__") and not hasattr(loader, "column_names") and loader.position == 0

@@ -98,6 +98,6 @@ def test_the_example_makes_the_loss_fall(llama, tmp_path):
     command = [sys.executable, TESTS.parent / "examples/fine_tune.py", *flags, "--save", tmp_path / "trained"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
-    losses = list(map(float, re.findall(r"loss (\S+)", done.stdout)))
+    losses = list(map(float, re.findall(r"'loss': '?([\d.e-]+)", done.stdout)))
     assert done.returncode == 0 and (tmp_path / "trained/config.json").exists(), done.stderr
     assert len(losses) > 20 and losses[0] > 5 and max(losses[-5:]) < losses[0] / 5
