@@ -106,7 +106,7 @@ class Config:
         fetch_concurrency: The requests that one loader has in flight; 64 by default.
         fetch_timeout: A request fails if the server sends less than 16 KiB in this many seconds; 30 by default.
         fetch_retries: How often a failed request is tried again, with growing pauses. The default, "auto", keeps trying
-            for 15 minutes, and warns while it waits.
+            for 16 minutes, and warns while it waits.
         fastokens: Whether the fastokens library may encode text; True by default. False leaves all text to
             `tokenizers`, which is slower.
         file: The path of a TOML file with these names as its keys. By default it is `PLAST_URING_CONFIG`, if set.
