@@ -6,8 +6,8 @@ import datasets
 import transformers
 import trl
 
-from .. import Loader
 from ..errors import ArgumentError
+from ..loader import Loader
 from .transformers.mixin import TakesLoaders, only_loaders, refuse_changed
 
 __all__ = ["SFTTrainer"]

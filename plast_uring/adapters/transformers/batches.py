@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import Loader
 from ...errors import ArgumentError
+from ...loader import Loader
 
 IGNORED = -100  # the label of a token that gets no loss
 WITHOUT_BOUNDARIES = ["input_ids", "labels"]

@@ -8,8 +8,8 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
 from accelerate.utils import gather_object
 
-from ... import Loader
 from ...errors import ArgumentError
+from ...loader import Loader
 from .batches import Inputs, as_inputs, has_boundaries
 
 

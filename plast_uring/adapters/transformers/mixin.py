@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ... import Loader
 from ...errors import ArgumentError
+from ...loader import Loader
 from . import batches, probe
 from .batches import Inputs
 from .evaluation import Evaluation, check_whole

@@ -11,8 +11,8 @@ import transformers
 from accelerate.utils import gather_object
 from torch.utils.data import DataLoader, IterableDataset
 
-from ... import Loader
 from ...errors import ArgumentError, ArgumentTypeError, StateError
+from ...loader import Loader
 from .batches import Inputs, as_inputs, has_boundaries
 
 _STATE_KEY = "plast_uring"  # in `stateful_callbacks` of trainer_state.json
