@@ -1,6 +1,7 @@
 """A data loader and a validator for torchtitan's config. docs/trainers/torchtitan.md has the details."""
 
 import json
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +25,7 @@ from ._common import opened, refuse
 __all__ = ["DataLoader", "Validator"]
 
 _STATE_KEY = "plast_uring"
+_WARN_AT = {10**power for power in range(1, 10)}  # numbers of micro-batches with joined documents
 _DECIDED = {
     "seq_len": "Set training.max_context_length.",
     "batch_size": "Set training.num_tokens_per_microbatch_per_dp_rank.",
@@ -75,6 +77,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         self._config, self.max_num_documents = config, config.max_num_documents
         self._shape = _count_rows(config, num_tokens_per_microbatch, max_context_length), max_context_length
         arguments.choice("too_many_documents", config.too_many_documents, ("error", "join"))
+        self._made = self._joined = 0  # micro-batches
         self.loader = _open(config, self._shape, dp_rank, dp_world_size)
         context = DatasetBuildContext(
             tokenizer=None,
@@ -135,6 +138,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
 
     def _limit_documents(self, starts: NDArray[Any], is_padding: NDArray[Any], limit: int) -> NDArray[Any]:
         """Above the limit, torchtitan's attention would fail an assertion on the GPU."""
+        self._made += 1
         is_document = ~is_padding[starts]
         count = int(is_document.sum())
         if count <= limit:
@@ -144,6 +148,15 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
                 f"a micro-batch has {count} documents, and max_num_documents is {limit}. Raise that, or set "
                 "too_many_documents='join' to let the shortest ones attend to the document before them. Your "
                 "checkpoints load after either change."
+            )
+        self._joined += 1
+        if self._joined in _WARN_AT:
+            warnings.warn(
+                f"{self._joined} of {self._made} micro-batches so far had more than max_num_documents={limit} "
+                f"documents, and the latest had {count}. Their shortest documents were joined to those before them. "
+                "Unless that is rare, raise max_num_documents.",
+                RuntimeWarning,
+                stacklevel=1,
             )
         lengths = np.diff(starts, append=len(is_padding))
         joinable = np.flatnonzero(is_document & (starts % self._shape[1] > 0))  # not the first of a row

@@ -125,6 +125,12 @@ class TestMicrobatches:
             assert joined.positions.tolist() == [position for length in lengths for position in range(length)]
             assert joined.input.equal(apart.input) and joined.labels.equal(apart.labels)
 
+    def test_joining_again_and_again_warns(self, data):
+        batches = iter(loader_of(data, max_num_documents=2, too_many_documents="join"))
+        with pytest.warns(RuntimeWarning, match=r"10 of \d+ micro-batches.*raise max_num_documents") as caught:
+            list(itertools.islice(batches, 50))
+        assert len(caught) == 1
+
     def test_bare_tokens_need_an_eos(self, tmp_path):
         bare = write_bare(tmp_path / "bare", np.arange(100, dtype="u2") % 10)
         with pytest.raises(pu.PlastError, match="eos"):

@@ -93,7 +93,7 @@ def train_recipes(folder, names):
     """Each function of my_recipes.py, found as torchtitan's command line finds it, with a tiny model for the 8B one."""
     os.chdir(folder)
     sys.path.insert(0, str(folder))
-    llama3.llama3_8b = lambda: tiny_llama(64)
+    llama3.llama3_8b = lambda seq_len: tiny_llama(64)
     positions = []
     for name in names:
         trainer = ConfigLoader().load(["--module", "my_recipes", "--config", name]).build()
