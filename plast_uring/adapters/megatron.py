@@ -116,7 +116,7 @@ class _Part:
             )
         start, stop = (round(share * count) for share in self.shares)  # as Megatron rounds
         if start == stop:
-            raise ArgumentError(f"--split gives it none of the {count} documents in {path}. Raise its share.")
+            raise ArgumentError(f"it gets none of the {count} documents in {path}. Raise that share, or set it to 0.")
         return data.slice(start, stop)
 
 
@@ -189,6 +189,7 @@ class _Run:
 
     def _loader(self, purpose: str, data: Any, batch_size: int, endless: bool = True) -> Loader:
         options = {"order": 2, **self.options}
+        share = f", a share of --split {self.args.split}" if isinstance(data, _Part) and data.shares != _ALL else ""
         if options.get("shuffle", True) not in ("full", False):
             options.setdefault("lanes", self._largest_batch_size())
         try:
@@ -210,7 +211,7 @@ class _Run:
                 **options,
             )
         except PlastError as error:
-            error.args = (f"the {purpose} data: {error}",)
+            error.args = (f"the {purpose} data{share}: {error}",)
             raise
 
     def _largest_batch_size(self) -> int:

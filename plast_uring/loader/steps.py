@@ -169,7 +169,9 @@ class Steps:
             if today.windows < 1:
                 tokens = output.row_tokens + (schedule.parts - 1) * output.seq_len
                 remedy = "max_seq_len" if schedule.parts > 1 else "seq_len"
-                raise ArgumentError(f"{source} is too small for one sample of {tokens} tokens. Lower {remedy}.")
+                raise ArgumentError(
+                    f"{source} is too small for one sample of {tokens} tokens. Lower {remedy}, or give it more data."
+                )
             if "sample_ids" in output.fields and today.rows > np.iinfo(output.id_dtype).max:
                 raise ArgumentError(f"the sample_ids of {source} need 64 bits. Set jax_enable_x64.")
         if not schedule.steps_in(arguments.MAX_INT):
