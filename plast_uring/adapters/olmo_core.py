@@ -75,7 +75,7 @@ class DataLoader(TextDataLoaderBase):  # type: ignore[misc]
             "output": ["input_ids", "loss_mask", *["cu_seqlens"] * has_lengths],
         }
         self._loader = self._loader_for(global_batch_size)
-        self._is_endless: bool = self._loader.state_dict()["repeat"]
+        self._is_endless: bool = self._loader.settings["repeat"]
         # It reads nothing. With batches of one row, its length is the rows in an epoch.
         self._row_counter = Loader(self._data, batch_size=1, rank=0, world_size=1, **self._options)
         self._rows_by_epoch: dict[int, int] = {}

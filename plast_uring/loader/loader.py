@@ -164,8 +164,8 @@ class Loader:
     def settings(self) -> dict[str, Any]:
         """What a trainer must know about the batches, under the names of the arguments.
 
-        `rank`, `world_size`, `packing` and `repeat` have the values in effect, also if they were left out: `repeat` is
-        True for any endless loader, and `packing` is "auto" only if the sources of a mixture differ in it.
+        `rank`, `world_size`, `order`, `packing` and `repeat` have the values in effect, also if they were left out:
+        `repeat` is True for any endless loader, and `packing` is "auto" only if the sources of a mixture differ in it.
         """
         names = ("seq_len", "batch_size", "output", "rank", "world_size", "drop_last", "ignore_index")
         return {name: getattr(self._producer.settings, name) for name in names} | self._producer.settled()

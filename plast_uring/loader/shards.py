@@ -56,7 +56,7 @@ class ShardProducer(Producer[Cursor]):
         return self.position.epoch
 
     def settled(self) -> dict[str, Any]:
-        return {"packing": self.steps.packing, "repeat": self.steps.schedule.repeat}
+        return {"packing": self.steps.packing, "repeat": self.steps.schedule.repeat, "order": self.steps.order}
 
     def steps_per_epoch(self) -> int:
         return self.steps.schedule.steps_in(self.epoch)

@@ -41,7 +41,7 @@ class TextProducer(Producer[Progress]):
         return 0
 
     def settled(self) -> dict[str, Any]:
-        return {"packing": "concat", "repeat": True}
+        return {"packing": "concat", "repeat": True, "order": 1}
 
     def steps_per_epoch(self) -> int:
         raise ArgumentTypeError("a TextStream is endless, so its loader has no length. Count the steps yourself.")

@@ -1,5 +1,6 @@
 """The adapters for transformers and TRL, in the real trainers."""
 
+import dataclasses
 import gc
 import itertools
 import json
@@ -10,8 +11,8 @@ import shutil
 import numpy as np
 import pages
 import pytest
-from chatting import chat, write_chat_model
-from helpers import needs, pretokenize, raises, take
+from chatting import chat, stored, write_chat_model
+from helpers import needs, pretokenize, raises, take, write_jsonl
 from launching import kill, launch, note, noted
 
 import plast_uring as pu
@@ -86,6 +87,53 @@ def ids_of(batches):
     return [batch["input_ids"].tolist() for batch in batches]
 
 
+# The batches
+
+
+def test_a_packed_row_is_what_transformers_own_collator_makes_of_its_documents(root, tmp_path):
+    documents = {
+        tuple(ids.tolist()): {"input_ids": ids.tolist(), "labels": np.where(mask, ids.astype(int), -100).tolist()}
+        for ids, mask in stored(root / "chats")
+    }
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    data = loader(root / "chats", batch_size=1, seq_len=256)
+    for ours in trainer(
+        root, tmp_path, settings={"per_device_train_batch_size": 1}, train_dataset=data
+    ).get_train_dataloader():
+        pieces = [tuple(ids.tolist()) for ids in ours["input_ids"][0].tensor_split(ours["cu_seq_lens_q"].tolist())]
+        theirs = collate([documents.pop(piece) for piece in pieces if piece in documents])
+        length = theirs["input_ids"].shape[1]
+        for name in ("input_ids", "labels", "position_ids"):
+            assert ours[name][:, :length].equal(theirs[name]), name
+        for name in ("cu_seq_lens_q", "cu_seq_lens_k"):
+            assert ours[name][ours[name] <= length].equal(theirs[name]) and ours[name].dtype == theirs[name].dtype
+        assert ours["labels"][:, length:].eq(-100).all()  # our padding
+    assert not documents
+
+
+def test_a_batch_is_what_trl_makes_of_the_same_conversations(root, tmp_path):
+    trl, datasets = needs("trl"), needs("datasets")
+    rows = datasets.Dataset.from_list([chat(f"Q{n}", "A. " * n, "And?", "So.") for n in range(1, 5)])
+    pretokenize(rows, tmp_path / "chats", tokenizer=root / "tokenizer", chat=True, workers=1)
+    data = loader(tmp_path / "chats", seq_len=128, packing="pad", shuffle=False)
+    made = trainer(root, tmp_path, "trl", train_dataset=data)
+    made.processing_class.chat_template = (  # the same text, with the tags by which TRL finds the answers
+        "<s>{% for m in messages %}<|start|>{% if m.role == 'user' %}<|user|>{{ '\\n' + m.content }}<|end|>{% else %}"
+        "assistant{{ '\\n' }}{% generation %}{{ m.content }}<|end|>{% endgeneration %}{% endif %}"
+        "{{ '\\n' }}{% endfor %}"
+    )
+    config = dataclasses.replace(made.args, assistant_only_loss=True)
+    stock = trl.SFTTrainer(
+        made.model, config, eval_dataset=rows, train_dataset=rows, processing_class=made.processing_class
+    )
+    for step, ours in enumerate(made.get_train_dataloader()):
+        theirs = stock.data_collator([stock.train_dataset[row] for row in (2 * step, 2 * step + 1)])
+        length, is_token = theirs["labels"].shape[1], theirs["attention_mask"].bool()
+        assert ours["input_ids"][:, :length][is_token].equal(theirs["input_ids"][is_token])
+        assert ours["labels"][:, :length].equal(theirs["labels"]) and ours["labels"][:, length:].eq(-100).all()
+    assert step == 1
+
+
 # The loss
 
 
@@ -136,6 +184,22 @@ def test_other_batches_train_rightly(root, tmp_path, kind, options):
     assert_trained_like((tuning.weights(done.model), losses_of(done)), tuning.trained_plainly(tuning.model(), large))
 
 
+def test_a_subclass_may_change_the_labels(root, tmp_path):
+    def fewer_labels(batch):
+        return batch | {"labels": batch["labels"].where(batch["labels"] % 2 == 0, -100)}
+
+    def get_batch_samples(*arguments):
+        step = list(map(fewer_labels, ours(*arguments)[0]))
+        return step, sum(batch["labels"].ne(-100).sum() for batch in step)
+
+    settings = {"gradient_accumulation_steps": 2, "max_steps": 2}
+    done = trainer(root, tmp_path, "plain", settings, train_dataset=loader(root / "chats"))
+    ours, done.get_batch_samples = done.get_batch_samples, get_batch_samples
+    done.train()
+    large = map(fewer_labels, take(loader(root / "chats", batch_size=4), 2))
+    assert_trained_like((tuning.weights(done.model), losses_of(done)), tuning.trained_plainly(tuning.model(), large))
+
+
 def test_lora_trains_and_evaluates(root, tmp_path):
     peft, _ = needs("peft"), needs("trl")
     data = {"train_dataset": loader(root / "chats"), "eval_dataset": loader(root / "chats", drop_last=False)}
@@ -151,7 +215,7 @@ def test_lora_trains_and_evaluates(root, tmp_path):
 
 def evaluate_all_ways(root, out, kind):
     def held_out(name, **options):
-        return loader(root / name, drop_last=False, shuffle=False, **options)
+        return loader(root / name, drop_last=False, shuffle=False, order=2, **options)
 
     def count(predicted):
         return {"rows": len(predicted.predictions), "targets": int((predicted.label_ids != -100).sum())}
@@ -170,10 +234,11 @@ def test_evaluation_counts_each_sample_and_token_once(root, tmp_path, kind, rank
     job = (root, tmp_path, kind)
     results = on_ranks(evaluate_all_ways, *job, ranks=ranks) if ranks > 1 else [evaluate_all_ways(*job)]
     for name, output in (("texts", PLAIN), ("chats", "transformers")):
-        rows = list(loader(root / name, batch_size=1, shuffle=False, output=output))
+        rows = list(loader(root / name, batch_size=1, shuffle=False, output=output, drop_last=False, order=2))
         loss = pytest.approx(tuning.mean_loss(tuning.model(), rows).item(), rel=1e-6)
         targets = sum(int(row["labels"][:, 1:].ne(-100).sum()) for row in rows)
         assert len(rows) % {"texts": 3, "chats": 2}[name]  # the last batches are uneven
+        assert name == "chats" or targets == pu.open_dataset(root / name).num_tokens - len(rows)  # all but rows' first
         for metrics in itertools.chain.from_iterable(result[:2] for result in results):
             assert [metrics[f"eval_{name}_{key}"] for key in ("loss", "rows", "targets")] == [loss, len(rows), targets]
     for _, _, in_one_batch, predicted, labels, predictions in results:
@@ -318,6 +383,44 @@ def test_a_checkpoint_of_other_data_or_of_no_loader_is_refused(root, tmp_path, c
         assert rows_after(checkpoint, made) == ids_of(take(loader(root / "texts", batch_size=4), 1))[0]
 
 
+def test_a_resume_with_appended_data_needs_max_steps(root, tmp_path):
+    def made(**settings):
+        return resumable(tmp_path, tmp_path / "out", "plain", "grown", settings)
+
+    texts = [f"Line {n} of a text. " * 2 for n in range(50)]
+    options = {"tokenizer": root / "tokenizer", "workers": 1}
+    pretokenize(write_jsonl(tmp_path / "first.jsonl", texts[:42]), tmp_path / "grown", **options)
+    seen = list(itertools.chain(*seen_by(made())))
+    pretokenize(write_jsonl(tmp_path / "more.jsonl", texts[42:]), tmp_path / "grown", append=True, **options)
+    with raises(ValueError, "end at the wrong place", "max_steps"):
+        rows_after(tmp_path / "out/checkpoint-1", made())
+    assert rows_after(tmp_path / "out/checkpoint-1", made(max_steps=3)) == seen[4:12]
+
+
+def test_save_state_never_leads_to_an_earlier_place(root, tmp_path):
+    def save(folder):
+        first.save_model(tmp_path / folder)
+        first.save_state()
+        shutil.copy(tmp_path / "out/trainer_state.json", tmp_path / folder)
+
+    class Saving(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 3:
+                save("during")
+
+        def on_step_end(self, args, state, control, **_):
+            control.should_save = state.global_step == 2
+
+    first = resumable(root, tmp_path / "out", "plain", "chats", {"max_steps": 4})
+    first.add_callback(Saving)
+    first.train()
+    save("after")
+    made = resumable(root, tmp_path / "out", "plain", "chats", {"max_steps": 5})
+    assert seen_by(made, resume_from_checkpoint=f"{tmp_path}/after") == ids_of(loader(root / "chats"))[8:10]
+    with raises(ValueError, "no state of a loader for its step 3"):
+        rows_after(tmp_path / "during", made)
+
+
 def test_a_callback_can_skip_after_a_resume(root, tmp_path, checkpoint):
     class Skip(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -349,7 +452,7 @@ def test_a_model_that_mixes_documents_is_refused_and_both_ways_out_end_right(roo
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "lfm2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "lfm2", "qwen3_next"])
 def test_the_probe_tells_rounding_from_a_leak_and_leaves_no_trace(architecture, dtype):
     from plast_uring.adapters.transformers.probe import check_documents_stay_apart
 
@@ -364,7 +467,7 @@ def test_the_probe_tells_rounding_from_a_leak_and_leaves_no_trace(architecture, 
     net.register_forward_pre_hook(lambda *_: torch.rand(1).sum().item() and None)
     net(input_ids=torch.tensor([[1, 2]]), labels=torch.tensor([[1, 2]])).loss.backward()
     before = traces()
-    if architecture == "lfm2":
+    if architecture in ("lfm2", "qwen3_next"):
         with raises(ValueError, "see one another"):
             check_documents_stay_apart(net, net.config, 2, net.device)
     else:
@@ -408,13 +511,16 @@ def test_a_training_loader_that_does_not_fit_is_refused_at_once(root, tmp_path, 
         trainer(root, tmp_path, kind, settings, train_dataset=loader(root / "chats", **options))
 
 
-@pytest.mark.parametrize(("options", "remedy"), [({}, "drop_last=False"), ({"repeat": True}, "without repeat=True")])
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [({"order": 2}, "drop_last=False"), ({"drop_last": False}, "order=2"), ({"repeat": True}, "without repeat=True")],
+)
 def test_an_evaluation_loader_that_is_not_one_whole_epoch_is_refused(root, tmp_path, options, remedy):
     with raises(ValueError, "eval_dataset['a']", remedy):
-        trainer(root, tmp_path, eval_dataset={"a": loader(root / "chats", **options)})
+        trainer(root, tmp_path, eval_dataset={"a": loader(root / "texts", **options)})
     for use in ("evaluate", "predict"):
         with raises(ValueError, remedy):
-            getattr(trainer(root, tmp_path), use)(loader(root / "chats", **options))
+            getattr(trainer(root, tmp_path), use)(loader(root / "texts", **options))
 
 
 def test_what_would_be_ignored_or_go_wrong_is_refused(root, tmp_path, monkeypatch):

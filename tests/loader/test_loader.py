@@ -305,7 +305,7 @@ def test_settings_are_those_in_effect(counting, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     given = {"seq_len": 10, "batch_size": 4, "output": "pairs", "drop_last": True, "ignore_index": -1}
-    found = {"rank": 1, "world_size": 2, "packing": "concat", "repeat": False}
+    found = {"rank": 1, "world_size": 2, "packing": "concat", "repeat": False, "order": 1}
     assert pu.Loader(counting, backend="mmap", **given).settings == given | found
     endless = pu.Loader(pu.Mixture({"a": counting}, {"a": 1}), backend="mmap", **given)
     assert endless.settings == given | found | {"repeat": True}

@@ -14,6 +14,7 @@ __all__ = ["Trainer"]
 class Trainer(TakesLoaders, transformers.Trainer):  # type: ignore[misc]
     """A `transformers.Trainer` that also takes a `plast_uring.Loader` wherever it takes a dataset.
 
-    Make the loaders with `output="transformers"`, and those for evaluation with `drop_last=False` as well. Each
-    checkpoint holds the training loader's state, so `train(resume_from_checkpoint=...)` goes on with the next batch.
+    Make the loaders with `output="transformers"`, and those for evaluation also with `drop_last=False, order=2`.
+    Each checkpoint holds the training loader's state, so `train(resume_from_checkpoint=...)` goes on with the next
+    batch.
     """

@@ -14,14 +14,16 @@ from .batches import Inputs, as_inputs, has_boundaries
 
 
 def check_whole(loader: Loader, name: str) -> None:
-    """Refuse a loader whose epoch is not each sample once."""
-    if loader.settings["repeat"]:
+    """Refuse a loader whose epoch is not all of its data, once."""
+    settings = loader.settings
+    if settings["repeat"]:
         raise ArgumentError(
             f"{name} is endless, so an evaluation would never end. Make it from token shards, without repeat=True or a "
             "mixture's weights. For a loss on each of several datasets, pass a dict of loaders."
         )
-    if loader.settings["drop_last"]:
-        raise ArgumentError(f"{name} would leave out the samples of its last batch. Make it with drop_last=False.")
+    drops_short_row = settings["order"] == 1 and settings["packing"] in ("concat", "auto")
+    if settings["drop_last"] or drops_short_row:
+        raise ArgumentError(f"{name} would leave out the end of its data. Make it with drop_last=False and order=2.")
 
 
 class Evaluation(DataLoaderStateMixin):  # type: ignore[misc]

@@ -128,9 +128,11 @@ class TakesLoaders(_Base):  # type: ignore[misc]
         if not training:
             return result
         loss = result[0] if return_outputs else result
-        share = targets / self._step_targets
-        if num_items_in_batch is None:  # the Trainer then divides by this
-            share = share * self.current_gradient_accumulation_steps
+        if num_items_in_batch is None:  # the Trainer then divides the loss by the number of batches
+            share = targets / self._step_targets * self.current_gradient_accumulation_steps
+        else:  # a subclass that changes the labels may have counted them again
+            ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
+            share = targets * ranks / torch.as_tensor(num_items_in_batch).sum().clamp(min=1)
         share = share.to(loss.device)
         loss = torch.where(share > 0, loss, 0) * share  # the mean of a batch without targets is NaN
         return (loss, result[1]) if return_outputs else loss

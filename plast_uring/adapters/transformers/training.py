@@ -85,7 +85,10 @@ class Feed(transformers.TrainerCallback):  # type: ignore[misc]
         """A checkpoint in the middle of a step, as on SIGTERM, must not count the batches fetched for that step."""
         step, before = self._before_step or (None, None)
         own = before if step == state.global_step else self.loader.state_dict()
-        state.stateful_callbacks[_STATE_KEY] = self._of_all_ranks(own)
+        state.stateful_callbacks[_STATE_KEY] = {"step": state.global_step, "loader": self._of_all_ranks(own)}
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.save(state)  # for `Trainer.save_state`
 
     def _of_all_ranks(self, own: Any) -> Any:
         return gather_object([own]) if self.loader.backend == "text" else own  # only a TextStream's differ
@@ -101,22 +104,25 @@ class Feed(transformers.TrainerCallback):  # type: ignore[misc]
             )
 
     def _resume(self, args: Any, state: Any) -> None:
-        if _STATE_KEY not in state.stateful_callbacks:
+        saved = state.stateful_callbacks.get(_STATE_KEY, {})
+        if saved.get("step") != state.global_step:  # `save_state` during training writes that of an earlier checkpoint
             raise StateError(
-                "the checkpoint has no state of a loader, so it is not known which data it has seen. To go on from "
-                "where the loader stands now, set ignore_data_skip=True."
+                f"the checkpoint has no state of a loader for its step {state.global_step}, so it is not known which "
+                "data it has seen. Resume from a checkpoint that this Trainer saved by itself. Or, to go on from where "
+                "the loader stands now, set ignore_data_skip=True."
             )
-        self.loader.load_state_dict(state.stateful_callbacks[_STATE_KEY])
+        self.loader.load_state_dict(saved["loader"])
         if self._length is None:
             return
         steps_in_epoch = math.ceil(self._length / args.gradient_accumulation_steps)
         epoch, step = divmod(state.global_step, steps_in_epoch)  # as the Trainer has worked it out
         self._done_in_epoch = step * args.gradient_accumulation_steps
         # Another split of the same global batch can round each epoch to one step more or less.
-        if args.max_steps <= 0 and abs(state.epoch * steps_in_epoch - state.global_step) > epoch + 1:
+        is_misplaced = abs(state.epoch * steps_in_epoch - state.global_step) > epoch + 1
+        has_grown = len(self.loader) != self._length  # appended data waits for the next epoch
+        if args.max_steps <= 0 and (is_misplaced or has_grown):
             raise StateError(
-                f"the checkpoint is {state.epoch:.2f} epochs into the data, but the Trainer would take it for "
-                f"{state.global_step / steps_in_epoch:.2f}, and end at the wrong place: the global batch or the data "
-                "has another size now. Keep batch size x ranks x gradient_accumulation_steps the same, or set "
-                "max_steps in place of num_train_epochs."
+                "the data, or batch size x ranks x gradient_accumulation_steps, has another size than at the "
+                "checkpoint. The Trainer would miscount its epochs, and end at the wrong place. Set max_steps in place "
+                "of num_train_epochs, or undo the change."
             )
