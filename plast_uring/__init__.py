@@ -9,7 +9,7 @@ from .stream import TextStream
 from .tokenizer.chat import Chat
 from .tools.inspection import Inspector
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Chat",
     "Config",

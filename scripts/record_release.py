@@ -4,21 +4,19 @@ Run it once for each release, in an environment with torch, and commit the folde
 """
 
 import argparse
-import contextlib
 import csv
 import hashlib
-import inspect
 import itertools
 import json
 import os
 import random
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+import public_surface
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -28,6 +26,7 @@ from plast_uring import cli
 RELEASES = Path(__file__).resolve().parents[1] / "tests" / "releases"
 WORDS = [f"w{number}" for number in range(500)]
 FIELDS = ["inputs", "targets", "position_ids", "sample_ids", "source_ids"]
+CHAT_FIELDS = ["input_ids", "labels", "loss_mask", "position_ids", "sample_ids", "source_ids"]
 STEPS_BEFORE, STEPS_AFTER = 5, 30  # a state is saved between them, and an epoch ends in the second part
 CASES: dict[str, dict[str, Any]] = {  # the data, as `open_data` names it, and the arguments of the loader
     "full": {"data": "tokens", "shuffle": "full", "seed": 1},
@@ -44,7 +43,36 @@ CASES: dict[str, dict[str, Any]] = {  # the data, as `open_data` names it, and t
     "mixture-block-by-default": {"data": "mixture", "shuffle": "block"},
     "split": {"data": "split", "seed": 8},
     "split-best-fit": {"data": "split", "packing": "best_fit", "seed": 9},
+    "seeded-split": {"data": "seeded-split", "seed": 10},
+    "take": {"data": "take", "packing": "best_fit", "seed": 11},
+    "slice": {"data": "slice", "seed": 20},
+    "without": {"data": "without", "seed": 12},
+    "short-row": {"data": "tokens", "order": 2, "drop_last": False, "seq_len": 11},
+    "mixture-file": {"data": "mixture-file", "shuffle": "block", "block_samples": 3, "seed": 13},
+    "mixture-without-weights": {"data": "mixture-without-weights", "drop_last": False, "seed": 14},
+    "chat": {"data": "chat", "seq_len": 64, "too_long": "truncate", "output": CHAT_FIELDS, "seed": 15},
+    "chat-and-text": {"data": "chat-and-text", "seq_len": 64, "too_long": "drop", "output": CHAT_FIELDS, "seed": 16},
+    # With "past", the run goes on from one that had these other arguments, and that took and skipped some steps.
+    "appended": {"data": "grown", "seed": 17, "past": {"data": "first-half"}},
+    "lengthened": {"data": "tokens", "seq_len": 16, "max_seq_len": 16, "seed": 18, "past": {"seq_len": 8}},
+    "reweighted": {
+        "data": "reweighted",
+        "order": 2,
+        "lanes": 4,
+        "seed": 19,
+        "past": {"data": "mixture", "batch_size": 2},
+    },
 }
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+MIXTURE_FILE = """\
+tokens = 2000
+sources.ours = { path = "tokens", weight = 3, max_epochs = 1.5 }
+sources.table = { path = "table", weight = 1 }
+phases = [{ from_tokens = 400, weights = { ours = 1, table = 1 } }]
+"""
 LONG_INPUTS = ("parquet", "arrow", "csv", "utf-16-lines", "utf-16-jsonl", "utf-8-mark-jsonl", "json-array")
 
 
@@ -55,8 +83,24 @@ def open_data(folder: Path, name: str) -> Any:
         return pu.TextStream(folder / "long", tokenizer="bytes")
     if name == "split":
         return pu.open_dataset(folder / "tokens").split(0.2, 0.5, 0.3)[1]
-    if name == "mixture":
+    if name == "seeded-split":
+        return pu.open_dataset(folder / "tokens").split(3, 1, seed=1)[0]
+    if name == "take":
+        return pu.open_dataset(folder / "tokens").take(400, seed=2)
+    if name == "slice":
+        return pu.open_dataset(folder / "tokens").slice(10, 60)
+    if name == "without":
+        return pu.open_dataset(folder / "tokens").without(range(0, 70, 3))
+    if name == "mixture-file":
+        return pu.Mixture.from_file(folder / "mixture.toml")
+    if name == "mixture-without-weights":
+        return pu.Mixture({"ours": folder / "first-half", "table": folder / "table"})
+    if name == "chat-and-text":
+        return pu.Mixture({"chat": folder / "chat", "text": folder / "bytes"}, {"chat": 2, "text": 1})
+    if name in ("mixture", "reweighted"):
         sources = {"ours": pu.open_dataset(folder / "tokens").split(1, 3)[0], "table": folder / "table"}
+        if name == "reweighted":
+            return pu.Mixture(sources, {"ours": 1, "table": 4})
         return pu.Mixture(sources, [(0, {"ours": 2, "table": 1}), (50, {"ours": 1, "table": 1})])
     return pu.open_dataset(folder / name)
 
@@ -74,6 +118,24 @@ def tokenize(folder: Path, out: Path, tokenizer: Path) -> pu.Dataset:
     return pu.pretokenize(folder / "corpus", out, tokenizer=tokenizer, eos="</s>", shard_size=700, progress=False)
 
 
+def prepare_chat(folder: Path, out: Path) -> pu.Dataset:
+    chat = pu.Chat(template=CHAT_TEMPLATE)
+    return pu.pretokenize(folder / "chats.jsonl", out, tokenizer="bytes", chat=chat, shard_size=2000, progress=False)
+
+
+def write_chats(folder: Path) -> None:
+    chance = random.Random(1)
+    with (folder / "chats.jsonl").open("w") as file:
+        for _ in range(40):
+            roles = ["user", "assistant"] * chance.choice([1, 1, 1, 2])
+            turns = [
+                {"role": role, "content": " ".join(chance.choices(WORDS, k=chance.randint(1, 3)))} for role in roles
+            ]
+            print(json.dumps({"messages": turns}), file=file)
+    prepare_chat(folder, folder / "chat")
+    pu.pretokenize(folder / "corpus/a.jsonl", folder / "bytes", tokenizer="bytes", progress=False)
+
+
 def write_data(folder: Path, scratch: Path) -> None:
     chance = random.Random(0)
     (folder / "corpus").mkdir()
@@ -85,6 +147,10 @@ def write_data(folder: Path, scratch: Path) -> None:
     tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
     (scratch / "tokenizer.json").write_text(json.dumps(tokenizer))
     data = tokenize(folder, folder / "tokens", scratch / "tokenizer.json")
+    options: dict[str, Any] = {"tokenizer": scratch / "tokenizer.json", "eos": "</s>", "progress": False}
+    pu.pretokenize(folder / "corpus/a.jsonl", folder / "first-half", **options)
+    pu.pretokenize(folder / "corpus", shutil.copytree(folder / "first-half", folder / "grown"), append=True, **options)
+    (folder / "mixture.toml").write_text(MIXTURE_FILE)
 
     (folder / "table").mkdir()
     for part, first in enumerate((0, 30)):
@@ -140,82 +206,19 @@ def write_long(folder: Path, scratch: Path) -> None:
 
 def write_case(folder: Path, name: str) -> None:
     arguments = {"seq_len": 8, "batch_size": 4, "output": FIELDS, **CASES[name]}
+    start = {}
+    if past := arguments.pop("past", None):
+        with open_loader(folder, arguments | past) as loader:
+            batches(loader, 2)
+            loader.skip(2)
+            start = {"start": loader.state_dict()}
     with open_loader(folder, arguments) as loader:
+        if start:
+            loader.load_state_dict(start["start"])
         before, state, after = batches(loader, STEPS_BEFORE), loader.state_dict(), batches(loader, STEPS_AFTER)
-    case = {"arguments": arguments, "before": before, "state": state, "after": after}
+    case = {"arguments": arguments, **start, "before": before, "state": state, "after": after}
     lines = [f'"{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in case.items()]
     (folder / "cases" / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def call_facts(name: str, function: Any) -> Iterator[str]:
-    yield f"{name}: can be called"
-    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-        if parameter.name == "self" or parameter.name.startswith("_") or parameter.kind == parameter.VAR_POSITIONAL:
-            continue
-        if parameter.kind == parameter.VAR_KEYWORD:
-            yield f"{name}: takes other keywords"
-            continue
-        yield f"{name}: takes {parameter.name}"
-        if parameter.kind != parameter.KEYWORD_ONLY:
-            yield f"{name}: takes {parameter.name} in place {place}"
-        if parameter.default is parameter.empty:
-            yield f"{name}: requires {parameter.name}"
-        elif isinstance(parameter.default, str | int | float | None):
-            yield f"{name}: {parameter.name} is {parameter.default!r} by default"
-
-
-def python_facts(module: Any, samples: list[Any]) -> Iterator[str]:
-    """`samples` are objects whose own attributes count for their classes."""
-    for export in module.__all__:
-        name, thing = f"{module.__name__}.{export}", getattr(module, export)
-        if not isinstance(thing, type):
-            yield from call_facts(name, thing)
-            continue
-        ours = [base for base in thing.__mro__ if base.__module__.startswith("plast_uring")]
-        yield from (f"{name}: is a {base.__name__}" for base in thing.__bases__ if base not in (*ours, object))
-        members = {key: value for base in reversed(ours) for key, value in vars(base).items()}
-        for sample in samples:
-            members |= vars(sample) if isinstance(sample, thing) else {}
-        for key, member in members.items():
-            if key == "__init__" and thing is not pu.Dataset:  # only open_dataset makes one
-                yield from call_facts(name, member)
-            elif not key.startswith("_") or key in ("__iter__", "__len__", "__enter__", "__exit__"):
-                yield f"{name}: has {key}"
-                if inspect.isfunction(member) and not key.startswith("_"):
-                    yield from call_facts(f"{name}.{key}", member)
-
-
-def command_facts(name: str, parser: argparse.ArgumentParser) -> Iterator[str]:
-    yield f"{name}: can be called"
-    places = itertools.count()
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for command, inner in action.choices.items():
-                yield from command_facts(f"{name} {command}", inner)
-            continue
-        for flag in action.option_strings or [f"argument {next(places)}"]:
-            yield f"{name}: takes {flag}{' alone' if action.nargs == 0 else ''}"
-            yield from (f"{name}: takes {flag} {choice}" for choice in action.choices or ())
-            if action.nargs in ("+", "*"):
-                yield f"{name}: takes several values for {flag}"
-            if action.required:
-                yield f"{name}: requires {flag}"
-            if action.nargs != 0 and action.default is not None:
-                yield f"{name}: {flag} is {action.default!r} by default"
-
-
-def surface(folder: Path) -> set[str]:
-    """What users may rely on, as one sentence for each fact."""
-    import plast_uring.torch
-
-    with (
-        mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit) as parse,
-        contextlib.suppress(SystemExit),
-    ):
-        cli.main([])
-    samples = [pu.Config(), pu.open_dataset(folder / "tokens")]
-    facts = [*python_facts(pu, samples), *python_facts(plast_uring.torch, [])]
-    return {*facts, *command_facts("plast-uring", parse.call_args.args[0])}
 
 
 def main() -> None:
@@ -228,10 +231,11 @@ def main() -> None:
         folder = Path(scratch, "release")
         (folder / "cases").mkdir(parents=True)
         write_data(folder, Path(scratch))
+        write_chats(folder)
         write_long(folder, Path(scratch))
         for name in CASES:
             write_case(folder, name)
-        (folder / "surface.txt").write_text("".join(f"{fact}\n" for fact in sorted(surface(folder))))
+        (folder / "surface.txt").write_text("".join(f"{fact}\n" for fact in sorted(public_surface.facts(folder))))
         folder.rename(final)
     print(f"Wrote {final}")
 

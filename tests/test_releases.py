@@ -8,6 +8,7 @@ import shutil
 import sys
 
 import numpy as np
+import public_surface
 import pytest
 import record_release as release
 from helpers import contents, needs, raises, texts_of
@@ -18,6 +19,7 @@ from plast_uring.cli import main
 FOLDERS = sorted(release.RELEASES.glob("[0-9]*"))
 CASES = [case for folder in FOLDERS for case in sorted(folder.glob("cases/*.json"))]
 each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+since_0_2 = pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
 each_case = pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parents[1].name}-{path.stem}")
 
 
@@ -30,6 +32,14 @@ def documents(folder):
     ids = json.loads((folder / "tokens/tokenizer.json").read_text())["model"]["vocab"]
     lines = [line for file in sorted(folder.glob("corpus/*")) for line in file.read_text().splitlines()]
     return [[ids[word] for word in [*json.loads(line)["text"].split(), "</s>"]] for line in lines]
+
+
+def assert_same_shards(new_folder, old_folder):
+    """In the kinds of file that the old one has."""
+    old = {path.name: path.read_bytes() for path in old_folder.glob("shard_*")}
+    suffixes = {path.suffix for path in old_folder.glob("shard_*")}
+    new = {path.name: path.read_bytes() for path in new_folder.glob("shard_*") if path.suffix in suffixes}
+    assert new == old and len(old) > 2
 
 
 def test_this_release_is_recorded_once(monkeypatch):
@@ -53,11 +63,21 @@ def test_a_dataset_holds_its_text(folder, name, count):
 @each_release
 def test_the_same_text_gives_the_same_shards(folder, tmp_path):
     release.tokenize(folder, tmp_path, folder / "tokens/tokenizer.json")
-    new, old = (
-        {path.name: path.read_bytes() for path in at.glob("shard_*") if path.suffix in (".bin", ".idx")}
-        for at in (tmp_path, folder / "tokens")
-    )
-    assert new == old and len(old) > 2
+    assert_same_shards(tmp_path, folder / "tokens")
+
+
+@since_0_2
+def test_conversations_keep_their_masks_and_origins(folder, tmp_path):
+    data, rows = pu.open_dataset(folder / "chat"), (folder / "chats.jsonl").read_text().splitlines()
+    assert data.num_documents == len(rows) and main(["verify", str(folder / "chat")]) == 0
+    for number, row in enumerate(rows):
+        turns = [(turn["role"], [*turn["content"].encode(), 256]) for turn in json.loads(row)["messages"]]
+        assert data.document(number).tolist() == [i for role, ids in turns for i in [*f"{role}: ".encode(), *ids]]
+        answers = [i for role, ids in turns if role == "assistant" for i in ids]
+        assert data.document(number)[data.mask(number)].tolist() == answers
+        assert data.origin(number) == {"file": "chats.jsonl", "row": number + 1}
+    release.prepare_chat(folder, tmp_path)
+    assert_same_shards(tmp_path, folder / "chat")
 
 
 @each_release
@@ -72,6 +92,8 @@ def test_long_files_are_cut_into_the_same_shards(folder, kind, tmp_path):
 def test_a_seed_gives_the_same_batches(path, config):
     case = json.loads(path.read_text())
     with load(path, config=config) as loader:
+        if "start" in case:
+            loader.load_state_dict(case["start"])
         assert release.batches(loader, len(case["before"])) == case["before"]
         state = json.loads(json.dumps(loader.state_dict()))
         assert release.batches(loader, len(case["after"])) == case["after"]
@@ -137,9 +159,23 @@ def breaks(old, new):
 @each_release
 def test_the_public_surface_only_grows(folder):
     needs("torch")
-    broken = breaks(set((folder / "surface.txt").read_text().splitlines()), release.surface(folder))
+    broken = breaks(set((folder / "surface.txt").read_text().splitlines()), public_surface.facts(folder))
     # The one exception: the default is now "auto", which means "concat" for all data that has no loss masks.
     assert [fact for fact in broken if not fact.endswith(": packing is 'concat' by default")] == []
+
+
+def test_an_adapters_surface_is_read_from_its_source(tmp_path):
+    (path := tmp_path / "mine.py").write_text(
+        "import absent\n__all__ = ['A']\nclass A(absent.B):\n"
+        "    def __init__(self, data: absent.C, *, seed: int = 1, kind=absent.D): ...\n"
+        "    class Config:\n        size: int\n        _own: int\n"
+    )
+    assert {fact.removeprefix("plast_uring.adapters.mine") for fact in public_surface.adapter_facts(path)} == {
+        ": has A",
+        *(f".A: {fact}" for fact in ("can be called", "takes data", "takes data in place 1", "requires data")),
+        *(f".A: {fact}" for fact in ("takes seed", "seed is 1 by default", "takes kind", "has Config")),
+        ".A.Config: has size",
+    }
 
 
 @pytest.mark.parametrize(
@@ -155,5 +191,5 @@ def test_the_public_surface_only_grows(folder):
     ],
 )
 def test_what_counts_as_a_break(changed, is_fine):
-    old, new = (set(release.call_facts("f", function)) for function in (lambda a, b=1: None, changed))
+    old, new = (set(public_surface.call_facts("f", function)) for function in (lambda a, b=1: None, changed))
     assert (breaks(old, new) == []) == is_fine
