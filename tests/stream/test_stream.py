@@ -223,7 +223,7 @@ def test_position_p_is_the_next_row_of_its_lane_whatever_the_batch_size(corpus):
 
 
 @pytest.mark.parametrize(("output", "lanes"), [("tokens", 2), ("pairs", 5)])
-@pytest.mark.filterwarnings("ignore:the lanes of this TextStream get uneven")
+@pytest.mark.filterwarnings("ignore:the lanes of this TextStream.*get uneven")
 def test_resume_at_every_step_and_again(corpus, small_cuts, monkeypatch, output, lanes):
     monkeypatch.setattr(row_maker, "_MAX_CHUNK_STEPS", 4)
     source, options = stream(corpus[0]), {"seq_len": 290, "batch_size": 3, "output": output}
