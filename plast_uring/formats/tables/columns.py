@@ -64,7 +64,8 @@ def choose_text(
         if field := _chat_field(columns):
             raise ColumnError(
                 f"{path} has conversations in {field!r}, and no column 'text'. To train on them, pretokenize it with "
-                f"chat=True (--chat), or else pass one of its columns as text_column: {listed}."
+                f"chat=True (--chat). If another column has plain text, you can pass that as text_column. "
+                f"It has {listed}."
             )
         fitting = _guesses(columns, sample)
     if len({column.way for column in fitting}) != 1:
