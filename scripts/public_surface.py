@@ -57,7 +57,6 @@ def adapter_facts(path: Path) -> Iterator[str]:
     body = ast.parse(path.read_text()).body
     assignments = (node for node in body if isinstance(node, ast.Assign))
     exports = next((ast.literal_eval(n.value) for n in assignments if ast.unparse(n.targets[0]) == "__all__"), [])
-    classes = {node.name: node for node in body if isinstance(node, ast.ClassDef)}
 
     def of(name: str, node: ast.stmt) -> Iterator[str]:
         if isinstance(node, ast.FunctionDef):
@@ -71,7 +70,7 @@ def adapter_facts(path: Path) -> Iterator[str]:
                     yield f"{name}: has {key}"
                     yield from of(f"{name}.{key}", member)
 
-    nodes = classes | {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+    nodes = {node.name: node for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
     module = f"plast_uring.adapters.{path.parent.name if path.stem == '__init__' else path.stem}"
     for export in exports:
         yield f"{module}: has {export}"

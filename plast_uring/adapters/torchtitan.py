@@ -77,7 +77,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         self._config, self.max_num_documents = config, config.max_num_documents
         self._shape = _count_rows(config, num_tokens_per_microbatch, max_context_length), max_context_length
         arguments.choice("too_many_documents", config.too_many_documents, ("error", "join"))
-        self._made = self._joined = 0  # micro-batches
+        self._joined = 0  # micro-batches in which documents were joined
         self.loader = _open(config, self._shape, dp_rank, dp_world_size)
         context = DatasetBuildContext(
             tokenizer=None,
@@ -138,7 +138,6 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
 
     def _limit_documents(self, starts: NDArray[Any], is_padding: NDArray[Any], limit: int) -> NDArray[Any]:
         """Above the limit, torchtitan's attention would fail an assertion on the GPU."""
-        self._made += 1
         is_document = ~is_padding[starts]
         count = int(is_document.sum())
         if count <= limit:
@@ -151,8 +150,9 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
             )
         self._joined += 1
         if self._joined in _WARN_AT:
+            made = self.loader.stats()["batches"]
             warnings.warn(
-                f"{self._joined} of {self._made} micro-batches so far had more than max_num_documents={limit} "
+                f"{self._joined} of {made} micro-batches so far had more than max_num_documents={limit} "
                 f"documents, and the latest had {count}. Their shortest documents were joined to those before them. "
                 "Unless that is rare, raise max_num_documents.",
                 RuntimeWarning,

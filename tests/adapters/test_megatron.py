@@ -237,8 +237,14 @@ def test_conversations_keep_their_masks_and_padding_has_no_loss(provide, adapter
         ({"data_path": "web"}, "needs --split"),
         ({"train_data_path": "web", "split": "9,1"}, "--split divides only"),
         ({"data_path": "web", "split": "7,0,3", "eval_iters": 1}, "--eval-iters 0"),
-        ({"data_path": "web", "split": "969,30,1", "eval_iters": 1}, "--split 969,30,1: it gets none of the 101"),
-        ({"data_path": "web", "split": "90,9,1", "eval_iters": 1, "seq_length": 64}, "test data, a share of --split"),
+        (
+            {"data_path": "web", "split": "969,30,1", "eval_iters": 1},
+            "the test data, a share of --split 969,30,1: it gets none of the 101",
+        ),
+        (
+            {"data_path": "web", "split": "90,9,1", "eval_iters": 1, "seq_length": 64},
+            "the test data, a share of --split 90,9,1",
+        ),
         ({"data_path": "mix.toml", "split": "9,1"}, "--train-data-path"),
         ({"data_path": "bare", "split": "9,1"}, "bare has no index"),
     ],

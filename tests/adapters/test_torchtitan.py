@@ -127,7 +127,9 @@ class TestMicrobatches:
 
     def test_joining_again_and_again_warns(self, data):
         batches = iter(loader_of(data, max_num_documents=2, too_many_documents="join"))
-        with pytest.warns(RuntimeWarning, match=r"10 of \d+ micro-batches.*raise max_num_documents") as caught:
+        apart = itertools.islice(loader_of(data), 50)
+        tenth = [step for step, batch in enumerate(apart, 1) if batch.positions.eq(0).sum() > 2][9]
+        with pytest.warns(RuntimeWarning, match=f"10 of {tenth} micro-batches.*raise max_num_documents") as caught:
             list(itertools.islice(batches, 50))
         assert len(caught) == 1
 

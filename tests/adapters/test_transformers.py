@@ -97,9 +97,8 @@ def test_a_packed_row_is_what_transformers_own_collator_makes_of_its_documents(r
     }
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     data = loader(root / "chats", batch_size=1, seq_len=256)
-    for ours in trainer(
-        root, tmp_path, settings={"per_device_train_batch_size": 1}, train_dataset=data
-    ).get_train_dataloader():
+    made = trainer(root, tmp_path, settings={"per_device_train_batch_size": 1}, train_dataset=data)
+    for ours in made.get_train_dataloader():
         pieces = [tuple(ids.tolist()) for ids in ours["input_ids"][0].tensor_split(ours["cu_seq_lens_q"].tolist())]
         theirs = collate([documents.pop(piece) for piece in pieces if piece in documents])
         length = theirs["input_ids"].shape[1]
@@ -123,9 +122,7 @@ def test_a_batch_is_what_trl_makes_of_the_same_conversations(root, tmp_path):
         "{{ '\\n' }}{% endfor %}"
     )
     config = dataclasses.replace(made.args, assistant_only_loss=True)
-    stock = trl.SFTTrainer(
-        made.model, config, eval_dataset=rows, train_dataset=rows, processing_class=made.processing_class
-    )
+    stock = trl.SFTTrainer(made.model, config, train_dataset=rows, processing_class=made.processing_class)
     for step, ours in enumerate(made.get_train_dataloader()):
         theirs = stock.data_collator([stock.train_dataset[row] for row in (2 * step, 2 * step + 1)])
         length, is_token = theirs["labels"].shape[1], theirs["attention_mask"].bool()

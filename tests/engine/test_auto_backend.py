@@ -34,8 +34,6 @@ def evict(path):
     """As the kernel does when memory is short, even where the file is mapped."""
     for start, end in mappings_of(path):
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
-    with open(path, "rb") as file:
-        os.fdatasync(file)  # a quick run turns fsync off, and unwritten pages cannot be dropped
     drop_cache([Path(path)])
 
 

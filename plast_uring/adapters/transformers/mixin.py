@@ -100,7 +100,7 @@ class TakesLoaders(_Base):  # type: ignore[misc]
         if self._feed is None:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         step, count = super().get_batch_samples(self._feed.batches_for(self.state), num_batches, device)
-        if step:
+        if step:  # also if there is a count, since a subclass may drop it
             targets = torch.stack([batches.count_targets(inputs) for inputs in step]).sum().to(device)
             if self.args.average_tokens_across_devices:
                 targets = self.accelerator.gather(targets)

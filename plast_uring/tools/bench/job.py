@@ -64,7 +64,7 @@ def _with_checksums(files: Iterable[Path]) -> list[Path]:
 def drop_cache(files: Iterable[Path]) -> None:
     for path in _with_checksums(files):
         with open(path, "rb") as file:
-            os.fsync(file.fileno())
+            os.fdatasync(file.fileno())  # unwritten pages cannot be dropped
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
